@@ -1,0 +1,1 @@
+"""Readers of the kernel's conventions that backends share."""

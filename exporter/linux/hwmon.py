@@ -1,0 +1,110 @@
+"""The kernel's hwmon sensors under a device, as readings."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterator, Mapping
+
+from exporter.linux.files import Files
+from exporter.model import catalogue as m
+from exporter.model.metric import Metric, Reading, Series, scaled
+
+__all__ = ["Sensors"]
+
+RESCAN_SECONDS = 60
+_CHANNEL = re.compile(r"(temp|freq|in|curr|fan)(\d+)_input")
+# The metric of each kind of channel, and how many of the kernel's units make a base unit.
+_KINDS: dict[str, tuple[Metric, int]] = {
+    "temp": (m.TEMPERATURE, 1000),
+    "freq": (m.CLOCK, 1),
+    "in": (m.VOLTAGE, 1000),
+    "curr": (m.CURRENT, 1000),
+    "fan": (m.FAN_SPEED, 1),
+}
+# What the one unlabelled channel of a kind measures.
+_UNLABELLED = {"temp1": "chip", "freq1": "core", "in0": "core", "curr1": "core"}
+# Drivers give 0 for these where the sensor is not wired up; a running device cannot read 0.
+_NEVER_ZERO = {m.VOLTAGE, m.POWER, m.POWER_LIMIT, m.ENERGY, m.TEMPERATURE_LIMIT}
+
+
+class Sensors:
+    """Finds a device's sensors by label. `names` maps the driver's labels, in lower case, to ours.
+
+    A sensor whose label is not in `names` is published under the driver's label.
+    """
+
+    def __init__(self, device: Files, names: Mapping[str, str]) -> None:
+        self._device = device
+        self._names = names
+        self._inputs: list[tuple[Series, Files, str, int]] = []
+        self._limits: list[Reading] = []
+        self._silent = 0
+        self._rescan_at = 0.0
+
+    def read(self) -> list[Reading]:
+        now = time.monotonic()
+        if now >= self._rescan_at or not self._inputs:
+            self._scan()
+            self._rescan_at = now + RESCAN_SECONDS
+        readings = []
+        for series, folder, file, divisor in self._inputs:
+            value = folder.integer(file)
+            if value or (value is not None and series.metric not in _NEVER_ZERO):
+                readings.append(Reading(series, value if divisor == 1 else value / divisor))
+        silent = len(self._inputs) - len(readings)
+        if silent > self._silent:
+            # A reloaded driver numbers its hwmon folder anew.
+            self._rescan_at = 0
+        self._silent = silent
+        return readings + self._limits
+
+    def _scan(self) -> None:
+        self._inputs, self._limits = [], []
+        for name in self._device.names("hwmon"):
+            folder = self._device / f"hwmon/{name}"
+            files = folder.names()
+            for series, file, divisor in (*self._channels(folder, files), *_supply(folder, files)):
+                self._inputs.append((series, folder, file, divisor))
+
+    def _channels(self, folder: Files, files: list[str]) -> Iterator[tuple[Series, str, int]]:
+        for match in filter(None, map(_CHANNEL.fullmatch, files)):
+            kind, number = match.groups()
+            channel = kind + number
+            name = number if kind == "fan" else self._name(folder, files, channel)
+            if name is None:
+                continue
+            metric, divisor = _KINDS[kind]
+            yield metric.series(name), match.string, divisor
+            if kind == "temp" and (limit := _first(files, f"{channel}_crit", f"{channel}_max")):
+                self._limits.append(m.TEMPERATURE_LIMIT(scaled(folder.integer(limit) or None, 1, 1000), name))
+        if "pwm1" in files:
+            yield m.FAN_DUTY.series("1"), "pwm1", 255
+
+    def _name(self, folder: Files, files: list[str], channel: str) -> str | None:
+        if f"{channel}_label" not in files:
+            return _UNLABELLED.get(channel, channel)
+        # With an unreadable label there is no telling which sensor this is.
+        label = folder.text(f"{channel}_label")
+        return label and self._names.get(label.lower(), label.lower())
+
+
+def _supply(folder: Files, files: list[str]) -> Iterator[tuple[Series, str, int]]:
+    """Power, its limit and energy: one series each, however many files offer them."""
+    energies = [file for file in ("energy1_input", "energy2_input") if file in files and folder.integer(file)]
+    for metric, file in (
+        (m.POWER, _answering(folder, files, "power1_average", "power1_input")),
+        (m.POWER_LIMIT, _first(files, "power1_max", "power1_cap")),
+        (m.ENERGY, next(iter(energies), None)),
+    ):
+        if file:
+            yield metric.series(), file, 1_000_000
+
+
+def _first(files: list[str], *wanted: str) -> str | None:
+    return next((file for file in wanted if file in files), None)
+
+
+def _answering(folder: Files, files: list[str], *wanted: str) -> str | None:
+    """Some APUs have both power files and answer only one."""
+    return next((file for file in wanted if file in files and folder.integer(file)), _first(files, *wanted))

@@ -1,0 +1,138 @@
+"""The PCI bus, which is the inventory: a card is found whether or not its driver works."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Container, Iterator
+
+from exporter.linux import ids
+from exporter.linux.files import Files
+from exporter.model import catalogue as m
+from exporter.model.device import Device, DeviceError, State
+from exporter.model.metric import Reading
+
+__all__ = ["ACCELERATOR", "DISPLAY", "PROCESSOR", "Bus", "Link", "require_awake"]
+
+DEVICES = "sys/bus/pci/devices"
+# PCI base classes. A card's audio function and its bridges have others.
+DISPLAY, PROCESSOR, ACCELERATOR = 0x03, 0x0B, 0x12
+
+
+class Bus:
+    """One vendor's accelerators. Discovery reads only what the kernel answers without the device."""
+
+    def __init__(
+        self,
+        root: Files,
+        vendor: str,
+        vendor_id: int,
+        *,
+        drivers: Container[str] | None = None,
+        classes: Container[int] = (DISPLAY, PROCESSOR, ACCELERATOR),
+        ignore: Container[int] = (),
+    ) -> None:
+        """`drivers` are the ones that the backend can read, if not any; `ignore` holds device ids."""
+        self._classes = classes
+        self._root = root
+        self._bus = root / DEVICES
+        self._vendor = vendor
+        self._vendor_id = vendor_id
+        self._drivers = drivers
+        self._ignore = ignore
+        self._foreign: set[str] = set()
+        self._devices: dict[str, Device] = {}
+        self._models: dict[tuple[int, int | None], str] = {}
+
+    def exists(self) -> bool:
+        """Whether there is a bus to look at. Some sandboxes hide it."""
+        return bool(self._devices or self._foreign)
+
+    def discover(self) -> list[Device]:
+        addresses = self._bus.names()
+        self._foreign.intersection_update(addresses)
+        found = (self._current(address) for address in addresses if address not in self._foreign)
+        self._devices = {device.id: device for device in found if device}
+        return list(self._devices.values())
+
+    def files(self, device: Device) -> Files:
+        """The device's folder. Raises `DeviceError` unless one of the vendor's drivers has the device."""
+        if "vfio" in device.driver or device.driver in ("pci-stub", "pciback"):
+            raise DeviceError(State.PASSTHROUGH)
+        if not device.driver or (self._drivers is not None and device.driver not in self._drivers):
+            problem = f"it is bound to {device.driver}" if device.driver else "no driver is bound to it"
+            raise DeviceError(
+                State.NO_DRIVER, problem, "Load the vendor's kernel driver; dmesg says why not."
+            )
+        return self._bus / device.id
+
+    def model(self, device_id: int, revision: int | None = None) -> str:
+        key = device_id, revision
+        if key not in self._models:
+            self._models[key] = ids.model(self._root, self._vendor_id, device_id, revision)
+        return self._models[key]
+
+    def _current(self, address: str) -> Device | None:
+        known = self._devices.get(address)
+        binding = self._bus.inode(f"{address}/driver")
+        # A DRM driver makes its nodes a moment after it binds.
+        if known and known.binding == binding and (known.name or not self._bus.inode(f"{address}/drm")):
+            return known
+        return self._describe(address, binding)
+
+    def _describe(self, address: str, binding: int) -> Device | None:
+        files = self._bus / address
+        vendor_id = files.integer("vendor", 16)
+        if vendor_id is not None and vendor_id != self._vendor_id:
+            self._foreign.add(address)
+            return None
+        pci_class, device_id = files.integer("class", 16), files.integer("device", 16)
+        if vendor_id is None or pci_class is None or device_id is None:
+            return None
+        if pci_class >> 16 not in self._classes or device_id in self._ignore:
+            self._foreign.add(address)
+            return None
+        driver = os.path.basename(files.link("driver") or "")
+        nodes = [name for name in files.names("drm") if name.startswith(("card", "renderD"))]
+        numa_node = files.integer("numa_node")
+        return Device(
+            vendor=self._vendor,
+            id=address,
+            name=nodes[0] if nodes else "",
+            model=self.model(device_id, files.integer("revision", 16)),
+            driver=driver,
+            driver_version=(driver and self._root.text(f"sys/module/{driver}/version")) or "",
+            numa_node="" if numa_node is None or numa_node < 0 else str(numa_node),
+            binding=binding,
+            aliases=tuple(f"/dev/dri/{node}" for node in nodes),
+        )
+
+
+def require_awake(files: Files) -> None:
+    """Call it before any other read: reading most attributes would resume a suspended card."""
+    if files.text("power/runtime_status") in ("suspended", "suspending"):
+        raise DeviceError(State.SUSPENDED)
+
+
+class Link:
+    """The width and speed of a device's PCIe link."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self.limits = (
+            m.PCIE_MAX_WIDTH(files.integer("max_link_width") or None),
+            m.PCIE_MAX_SPEED(_speed(files.text("max_link_speed"))),
+        )
+
+    def read(self) -> Iterator[Reading]:
+        yield from self.limits
+        # A link that is down reads as 0 lanes, or as 63 or 255 when the device is gone.
+        width = self._files.integer("current_link_width")
+        yield m.PCIE_WIDTH(width if width and 0 < width <= 32 else None)
+        yield m.PCIE_SPEED(_speed(self._files.text("current_link_speed")))
+
+
+def _speed(text: str | None) -> float | None:
+    try:
+        return float((text or "").partition(" GT/s")[0]) * 1e9
+    except ValueError:
+        return None

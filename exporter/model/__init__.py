@@ -1,0 +1,1 @@
+"""Devices, readings, snapshots and the metric catalogue."""

@@ -1,0 +1,241 @@
+"""Every metric family, once. `docs/metrics.md` is generated from `SECTIONS`."""
+
+from exporter.model.metric import Metric
+
+ALL = "amd furiosa intel nvidia tenstorrent"
+SECTIONS: dict[str, list[Metric]] = {}
+
+
+def _section(title: str) -> None:
+    SECTIONS[title] = []
+
+
+def _metric(vendors: str, name: str, help: str, *labels: str, lasting: bool = False) -> Metric:
+    metric = Metric(name, help, *labels, vendors=vendors, lasting=lasting)
+    SECTIONS[next(reversed(SECTIONS))].append(metric)
+    return metric
+
+
+# fmt: off
+_section("Identity and state")
+DEVICE_INFO = _metric(
+    ALL, "accel_device_info", "The device's identity. Always 1.",
+    "name", "model", "architecture", "uuid", "serial", "driver_version", "firmware_version", "numa_node",
+    "gpu_id", "simulated")
+DEVICE_UP = _metric(
+    ALL, "accel_device_up", "1 when the device is ok, suspended or handed to a virtual machine, else 0.")
+DEVICE_STATE = _metric(
+    ALL, "accel_device_state", "1 for the state that the device is in, 0 for the others.", "state")
+PARTITION_INFO = _metric(
+    "amd nvidia", "accel_partition_info", "A partition of the device. Always 1.", "profile")
+
+_section("Activity")
+UTILIZATION = _metric(
+    "amd furiosa nvidia", "accel_utilization_ratio", "Share of time with work running.")
+BUSY_SECONDS = _metric(
+    "amd furiosa nvidia", "accel_busy_seconds_total", "Time with work running, summed over polls.")
+VIDEO_BUSY = _metric(
+    "amd nvidia", "accel_video_busy_ratio", "Share of time that a video engine was busy.", "engine")
+PE_CYCLES = _metric(
+    "furiosa", "accel_pe_cycles_total", "Cycles of a processing element while it was allocated.", "pe")
+PE_BUSY_CYCLES = _metric(
+    "furiosa", "accel_pe_busy_cycles_total", "Cycles that a processing element spent on tasks.", "pe")
+PE_UTILIZATION = _metric(
+    "furiosa", "accel_pe_utilization_ratio", "Share of cycles spent on tasks since the last poll.", "pe")
+PE_OCCUPIED = _metric(
+    "furiosa", "accel_pe_occupied", "1 while a process holds the processing element.", "pe")
+PE_CLOCK = _metric(
+    "furiosa", "accel_pe_clock_hertz", "Clock of a processing element.", "pe")
+BLOCK_BUSY = _metric(
+    "amd", "accel_block_busy_ratio", "Share of samples in which a hardware block was busy.", "block")
+BLOCK_BUSY_SECONDS = _metric(
+    "amd", "accel_block_busy_seconds_total", "Time that a hardware block was busy while sampled.", "block")
+PIPE_ACTIVE = _metric(
+    "nvidia", "accel_pipe_active_ratio", "Share of time that an arithmetic pipe was working.", "pipe")
+GRAPHICS_ACTIVE = _metric(
+    "nvidia", "accel_nvidia_graphics_active_ratio", "Share of time that the compute engine was active.")
+SM_ACTIVE = _metric(
+    "nvidia", "accel_nvidia_sm_active_ratio", "Share of streaming multiprocessors that were busy.")
+SM_OCCUPANCY = _metric(
+    "nvidia", "accel_nvidia_sm_occupancy_ratio", "Active warps, as a share of the most that fit.")
+
+_section("Memory")
+MEMORY_USED = _metric(
+    "amd furiosa nvidia", "accel_memory_used_bytes", "The device's own memory in use.")
+MEMORY_TOTAL = _metric(
+    "amd furiosa nvidia", "accel_memory_total_bytes", "Size of the device's own memory.")
+MEMORY_RESERVED = _metric(
+    "nvidia", "accel_memory_reserved_bytes", "Memory kept by the driver and firmware; not counted as used.")
+MEMORY_BUSY = _metric(
+    "amd nvidia", "accel_memory_busy_ratio", "Share of time that the memory controller was busy.")
+MEMORY_BANDWIDTH = _metric(
+    "nvidia", "accel_memory_bandwidth_ratio", "Memory traffic, as a share of the peak bandwidth.")
+GTT_USED = _metric(
+    "amd", "accel_amd_gtt_used_bytes", "System memory mapped for the GPU.")
+GTT_TOTAL = _metric(
+    "amd", "accel_amd_gtt_total_bytes", "The most system memory that the GPU may map.")
+
+_section("Heat, power and clocks")
+TEMPERATURE = _metric(
+    ALL, "accel_temperature_celsius", "Temperature. The main die sensor is chip.", "sensor")
+TEMPERATURE_LIMIT = _metric(
+    "amd tenstorrent", "accel_temperature_limit_celsius", "The driver's limit for a sensor.", "sensor")
+POWER = _metric(
+    ALL, "accel_power_watts", "Power drawn. On an APU it covers the whole socket.")
+POWER_LIMIT = _metric(
+    ALL, "accel_power_limit_watts", "The power limit in force.")
+ENERGY = _metric(
+    ALL, "accel_energy_joules_total", "Energy used: the device's counter, or power summed over polls.")
+CLOCK = _metric(
+    ALL, "accel_clock_hertz", "Current clock.", "domain")
+VOLTAGE = _metric(
+    "amd intel tenstorrent", "accel_voltage_volts", "Supply voltage.", "rail")
+CURRENT = _metric(
+    "tenstorrent", "accel_current_amperes", "Supply current.", "rail")
+FAN_SPEED = _metric(
+    "amd intel tenstorrent", "accel_fan_speed_rpm", "Fan speed in revolutions per minute.", "fan")
+FAN_DUTY = _metric(
+    "amd nvidia", "accel_fan_duty_ratio", "The fan's set speed, as a share of full speed.", "fan")
+THROTTLED = _metric(
+    "amd furiosa intel nvidia", "accel_throttled", "1 while clocks are held down for a reason.", "reason")
+THROTTLED_SECONDS = _metric(
+    "amd furiosa intel nvidia", "accel_throttled_seconds_total",
+    "Time with clocks held down: the device's counter, or summed over polls.", "reason")
+GOVERNOR = _metric(
+    "furiosa", "accel_furiosa_governor_info", "The clock governor in force. Always 1.", "governor")
+THERMAL_TRIPS = _metric(
+    "tenstorrent", "accel_tenstorrent_thermal_trips_total", "Shutdowns at the critical temperature.")
+
+_section("Links")
+PCIE_WIDTH = _metric(
+    "amd furiosa nvidia tenstorrent", "accel_pcie_lanes", "Lanes that the PCIe link runs on.")
+PCIE_MAX_WIDTH = _metric(
+    "amd furiosa nvidia tenstorrent", "accel_pcie_max_lanes", "Lanes that the device has.")
+PCIE_SPEED = _metric(
+    "amd furiosa nvidia tenstorrent", "accel_pcie_transfers_per_second", "Signalling rate of each lane.")
+PCIE_MAX_SPEED = _metric(
+    "amd furiosa nvidia tenstorrent", "accel_pcie_max_transfers_per_second", "The highest signalling rate.")
+PCIE_BYTES = _metric(
+    "amd nvidia tenstorrent", "accel_pcie_bytes_total",
+    "Traffic on the host link. rx is into the device; AMD gives only both.", "direction")
+PCIE_THROUGHPUT = _metric(
+    "amd nvidia tenstorrent", "accel_pcie_throughput_bytes_per_second",
+    "Traffic on the host link at the last poll.", "direction")
+PCIE_ERRORS = _metric(
+    "amd nvidia", "accel_pcie_errors_total", "Replays and other errors on the host link.", "type")
+LINK_BYTES = _metric(
+    "amd nvidia", "accel_link_bytes_total", "Traffic on an NVLink or XGMI link.", "direction", "link")
+LINK_CAPACITY = _metric(
+    "amd nvidia", "accel_link_capacity_bytes_per_second", "What each such link carries in one direction.")
+LINK_UP = _metric(
+    "amd", "accel_link_up", "1 while the link is active.", "link")
+LINK_ERRORS = _metric(
+    "nvidia", "accel_link_errors_total", "Errors on all of the device's links.", "type")
+
+_section("Errors")
+ECC_ERRORS = _metric(
+    "amd nvidia", "accel_ecc_errors_total", "ECC errors, corrected or uncorrected.", "type")
+ECC_BLOCK_ERRORS = _metric(
+    "amd", "accel_ecc_block_errors_total", "ECC errors in one hardware block.", "block", "type")
+RETIRED_PAGES = _metric(
+    "amd nvidia", "accel_retired_pages", "Bad memory pages: retired, pending or failed to retire.", "status")
+REMAPPED_ROWS = _metric(
+    "nvidia", "accel_nvidia_remapped_rows", "Memory rows replaced by spares, by the error's type.", "type")
+REMAP_PENDING = _metric(
+    "nvidia", "accel_nvidia_row_remap_pending", "1 when a row waits for a reset to be replaced.")
+REMAP_FAILED = _metric(
+    "nvidia", "accel_nvidia_row_remap_failed", "1 when a row could not be replaced.")
+XID_ERRORS = _metric(
+    "nvidia", "accel_nvidia_xid_errors_total", "XID errors since the exporter started.", "code", lasting=True)
+LAST_XID = _metric(
+    "nvidia", "accel_nvidia_last_xid", "The code of the latest XID error.", lasting=True)
+
+_section("Workloads")
+HOLDER = ("namespace", "pod", "container", "slurm_job", "user", "process")
+ALLOCATION = _metric(
+    ALL, "accel_allocation_info", "Who holds the device or partition. Always 1.", *HOLDER)
+WORKLOAD_BUSY_SECONDS = _metric(
+    "amd intel nvidia", "accel_workload_busy_seconds_total", "Device time measured for a workload.", *HOLDER)
+WORKLOAD_MEMORY = _metric(
+    "amd intel nvidia", "accel_workload_memory_used_bytes", "Device memory measured for a workload.", *HOLDER)
+
+_section("Roofline")
+PEAK_FLOPS = _metric(
+    "amd furiosa nvidia tenstorrent", "accel_roofline_peak_flops",
+    "Dense peak in operations per second.", "precision")
+PEAK_BANDWIDTH = _metric(
+    "amd furiosa nvidia tenstorrent", "accel_roofline_memory_bytes_per_second", "Peak memory bandwidth.")
+RIDGE = _metric(
+    "amd furiosa nvidia tenstorrent", "accel_roofline_ridge_flop_per_byte",
+    "The least intensity that can reach the peak.", "precision")
+CEILING_USED = _metric(
+    "amd nvidia tenstorrent", "accel_roofline_used_ratio",
+    "Smoothed share of the compute, memory or transfer ceiling in use.", "ceiling")
+BOTTLENECK = _metric(
+    ALL, "accel_bottleneck", "1 for what holds the device back; other kinds have no series.", "kind")
+
+_section("Work meters")
+WORK_MATMULS = _metric("", "accel_work_matmuls_retired_total", "Matmul instructions retired.", "run")
+WORK_INSTRUCTIONS = _metric("", "accel_work_tensix_instructions_total", "Tensix instructions run.", "run")
+WORK_NOC_TRANSACTIONS = _metric("", "accel_work_noc_transactions_total", "NoC transactions.", "run")
+WORK_NOC_BYTES = _metric("", "accel_work_noc_bytes_total", "Bytes moved on the NoC.", "run")
+WORK_FLOP = _metric("", "accel_work_flop_total", "Matmul operations, counting each fidelity phase.", "run")
+WORK_INTENSITY = _metric("", "accel_work_intensity_flop_per_byte", "Matmul operations per NoC byte.", "run")
+WORK_STALLS = _metric("", "accel_work_stalls_total", "Simulated stalls on a source.", "run", "source")
+WORK_FILE_ERRORS = _metric("", "accel_work_file_errors", "Files now invalid, half-written or refused.")
+
+_section("Host")
+HOST_CPU = _metric("", "accel_host_cpu_seconds_total", "CPU time of all cores together.", "mode")
+HOST_MEMORY_TOTAL = _metric("", "accel_host_memory_total_bytes", "The host's memory.")
+HOST_MEMORY_AVAILABLE = _metric("", "accel_host_memory_available_bytes", "Memory that programs can get.")
+HOST_PEAK_FLOPS = _metric("", "accel_roofline_host_peak_flops", "The CPU's fp32 peak, from the profile.")
+HOST_PEAK_BANDWIDTH = _metric(
+    "", "accel_roofline_host_memory_bytes_per_second", "The host's memory bandwidth, from the profile.")
+
+_section("The exporter")
+BUILD_INFO = _metric("", "accel_exporter_build_info", "The exporter's version. Always 1.", "version")
+POLLS = _metric("", "accel_exporter_polls_total", "Polls completed.")
+CONFIG_OK = _metric("", "accel_exporter_config_last_reload_successful", "0 while a bad reload is unmended.")
+BACKEND_UP = _metric("", "accel_exporter_backend_up", "1 when the backend runs.", "backend")
+POLL_DURATION = _metric(
+    "", "accel_exporter_poll_duration_seconds", "Time that the backend's last readings took.", "backend")
+LAST_SUCCESS = _metric(
+    "", "accel_exporter_last_success_timestamp_seconds", "When every device last answered.", "backend")
+ERRORS = _metric("", "accel_exporter_errors_total", "Failed discoveries and readings.", "backend")
+RESTARTS = _metric("", "accel_exporter_restarts_total", "Child processes started after the first.", "backend")
+WORKLOADS_DROPPED = _metric("", "accel_exporter_workloads_dropped", "Workload rows left out at the cap.")
+PROCESS_CPU = _metric("", "process_cpu_seconds_total", "CPU time of the main process.")
+PROCESS_RESIDENT = _metric("", "process_resident_memory_bytes", "Resident memory of the main process.")
+PROCESS_FDS = _metric("", "process_open_fds", "Open file descriptors of the main process.")
+PROCESS_START = _metric("", "process_start_time_seconds", "When the main process started.")
+OWN = frozenset(SECTIONS["The exporter"])
+# fmt: on
+
+# What a driver knows of each process. The workloads stage sums these; no PID is published.
+PID_HOLDS = Metric("pid_holds", "1 while the process has the device open.", "pid", internal=True)
+PID_MEMORY = Metric("pid_memory_bytes", "Device memory that the process holds.", "pid", internal=True)
+PID_BUSY = Metric("pid_busy_ratio", "The process's share of time since the last poll.", "pid", internal=True)
+LINK_THROUGHPUT = Metric("link_bytes_per_second", "Traffic on a link.", "direction", "link", internal=True)
+
+# A device that gives only the gauge gets the counter, summed over polls.
+TOTAL_OF = {
+    UTILIZATION: BUSY_SECONDS,
+    BLOCK_BUSY: BLOCK_BUSY_SECONDS,
+    POWER: ENERGY,
+    THROTTLED: THROTTLED_SECONDS,
+    PCIE_THROUGHPUT: PCIE_BYTES,
+}
+# A device that gives only the counter gets the gauge, as the rate between two polls.
+RATE_OF = {ENERGY: POWER, PCIE_BYTES: PCIE_THROUGHPUT, LINK_BYTES: LINK_THROUGHPUT}
+
+THROTTLE_REASONS = {
+    "thermal": "A temperature limit.",
+    "power": "The power limit, set by an operator or by the board.",
+    "current": "A limit on the supply current.",
+    "hardware": "A protection in hardware: an external power brake, or a forced low clock.",
+    "clock_limit": "A clock cap that someone set.",
+    "governor": "The driver's power-saving governor.",
+    "bus": "A limit on the device's internal bus.",
+    "sync": "Kept in step with a slower device.",
+    "other": "The device is throttled and does not say why in a portable way.",
+}

@@ -1,0 +1,84 @@
+"""What a device is, and the states it can be in."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+from msgspec import Struct
+
+from exporter.model.problems import describe
+
+
+class State(Enum):
+    OK = "ok"
+    SUSPENDED = "suspended"
+    PASSTHROUGH = "passthrough"
+    NO_DRIVER = "no_driver"
+    DENIED = "denied"
+    HUNG = "hung"
+    LOST = "lost"
+    ERROR = "error"
+
+    @property
+    def up(self) -> bool:
+        return self in (State.OK, State.SUSPENDED, State.PASSTHROUGH)
+
+
+class DeviceError(Exception):
+    """Raised by a backend to put a device in a state. `fix` is the advice that `doctor` prints."""
+
+    def __init__(self, state: State, message: str = "", fix: str = "") -> None:
+        super().__init__(message)
+        self.state = state
+        self.message = message
+        self.fix = fix
+
+
+def as_device_error(error: Exception) -> DeviceError:
+    if isinstance(error, DeviceError):
+        return error
+    state = State.DENIED if isinstance(error, PermissionError) else State.ERROR
+    place = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
+    return DeviceError(state, place + describe(error))
+
+
+class Resting(Exception):
+    """Raised by a reader that leaves its device alone this poll. Its last readings stay until they expire."""
+
+
+class Partition(Struct, frozen=True, kw_only=True):
+    """A slice of a device that is scheduled by itself."""
+
+    id: str
+    profile: str = ""
+    cores: int | None = None
+    memory_share: float | None = None
+    aliases: tuple[str, ...] = ()
+
+
+class Device(Struct, frozen=True, kw_only=True, cache_hash=True):
+    """A device's identity. An empty string is a fact that the device did not give.
+
+    `aliases` are the other names that schedulers and processes know it by, such as `/dev/dri/renderD128`.
+    `binding` changes when a driver binds anew, which makes the poller open the device again.
+    """
+
+    vendor: str
+    id: str
+    name: str = ""
+    model: str = ""
+    architecture: str = ""
+    uuid: str = ""
+    serial: str = ""
+    driver: str = ""
+    driver_version: str = ""
+    firmware_version: str = ""
+    numa_node: str = ""
+    index: str = ""
+    binding: int = 0
+    aliases: tuple[str, ...] = ()
+    partitions: tuple[Partition, ...] = ()
+
+
+# What a backend discovers to publish series of the machine itself, without device labels.
+NODE = Device(vendor="", id="")
