@@ -1,0 +1,1 @@
+"""One backend per vendor. A backend only reads."""

@@ -1,0 +1,1 @@
+"""When devices are read, and what happens when they do not answer."""

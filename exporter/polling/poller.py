@@ -1,0 +1,80 @@
+"""Reads every device of every backend, within deadlines, into a snapshot."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable
+
+from exporter.backends.registry import BackendSpec
+from exporter.linux.files import Files
+from exporter.model.device import NODE
+from exporter.model.metric import Values
+from exporter.model.snapshot import FRESH_INTERVALS, WAIT_SHARE, DeviceView, Snapshot
+from exporter.polling.runner import Runner
+from exporter.polling.slot import Rules
+from exporter.polling.ticker import Ticker
+from exporter.polling.workers import Workers
+
+
+class Poller:
+    def __init__(self, root: Files, specs: Iterable[BackendSpec], rules: Rules) -> None:
+        self._root = root
+        self._workers = Workers("read")
+        self._ticker = Ticker()
+        self._runners: dict[str, Runner] = {}
+        self.configure(specs, rules)
+
+    def configure(self, specs: Iterable[BackendSpec], rules: Rules) -> None:
+        self._rules = rules
+        old, self._runners = self._runners, {}
+        for spec in specs:
+            runner = old.pop(spec.name) if spec.name in old else Runner(spec, self._root, rules)
+            self._runners[spec.name] = runner
+            runner.configure(spec, rules)
+        for runner in old.values():
+            self._workers.submit(runner.close())
+
+    def poll(self, *, patient: bool = False) -> Snapshot:
+        """A `patient` poll waits for each device up to its deadline, however short the interval."""
+        budget = math.inf if patient else min(self._rules.timeout, WAIT_SHARE * self._rules.interval)
+        began = time.monotonic()
+        runners = list(self._runners.values())
+        self._workers.wait(self._workers.submit(runner.discovery for runner in runners), began + budget / 2)
+        for runner in runners:
+            runner.reconcile()
+        slots = [slot for runner in runners for slot in runner.slots.values()]
+        jobs = self._workers.submit(slot.read_job for slot in slots if slot.needs_reading(began))
+        self._workers.wait(jobs, began + budget)
+        self._ticker.follow(slots)
+        return self._snapshot(runners, began)
+
+    def close(self) -> None:
+        self.configure((), self._rules)
+        self._ticker.close()
+        self._workers.close()
+
+    def _snapshot(self, runners: list[Runner], began: float) -> Snapshot:
+        now = time.monotonic()
+        devices: dict[tuple[str, str], DeviceView] = {}
+        node: Values = {}
+        backends = []
+        oldest = now
+        for runner in runners:
+            views = [view for slot in runner.slots.values() if (view := slot.view(now, began))]
+            backends.append(runner.score(views, now))
+            for view in views:
+                oldest = min(oldest, view.read_at)
+                if view.device is NODE:
+                    node.update(view.values)
+                else:
+                    devices.setdefault((view.device.id, view.device.vendor), view)
+        interval = self._rules.interval
+        return Snapshot(
+            devices=tuple(devices[key] for key in sorted(devices)),
+            node=node,
+            backends=tuple(backends),
+            interval=interval,
+            expires_at=oldest + FRESH_INTERVALS * interval,
+            pending=any(runner.pending(now) for runner in runners),
+        )
