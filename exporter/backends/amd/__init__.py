@@ -1,0 +1,1 @@
+"""AMD GPUs, from sysfs and the render node."""

@@ -1,0 +1,67 @@
+"""Finds AMD GPUs and holds the backend's options."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from exporter.backends.amd import blocks, kfd
+from exporter.backends.amd.reader import AmdReader
+from exporter.backends.amd.sampler import Sampler
+from exporter.linux import pci
+from exporter.linux.files import Files
+from exporter.model.device import Device
+
+VENDOR_ID = 0x1002
+# Rage XL and ES1000, which are servers' management displays.
+MANAGEMENT_DISPLAYS = (0x4752, 0x515E)
+
+
+class AmdBackend:
+    class Options(Struct):
+        sample_rate: Annotated[float, Meta(ge=0, le=1000)] = 20
+        sample_above: Annotated[float, Meta(ge=0, le=1)] = 0.05
+        blocks: tuple[str, ...] = ("all",)
+
+        def __post_init__(self) -> None:
+            blocks.select(self.blocks)
+
+    def __init__(self, root: Files, options: Options) -> None:
+        self._root = root
+        self._options = options
+        self._bus = pci.Bus(root, "amd", VENDOR_ID, drivers=("amdgpu", "radeon"), ignore=MANAGEMENT_DISPLAYS)
+        self._topology = kfd.Topology(root)
+
+    def discover(self) -> list[Device]:
+        devices = self._bus.discover()
+        if not devices and self._bus.exists():
+            return []
+        gpus = self._topology.gpus()
+        if not self._bus.exists():
+            devices = [
+                Device(vendor="amd", id=address, driver="amdgpu", model=self._bus.model(gpu.device_id))
+                for address, gpu in gpus.items()
+            ]
+        return [gpus[device.id].describe(device) if device.id in gpus else device for device in devices]
+
+    def open(self, device: Device) -> AmdReader:
+        files = self._bus.files(device)
+        pci.require_awake(files)
+        gpu = self._topology.known(device.id)
+        version = [files.integer(f"ip_discovery/die/0/GC/0/{part}") for part in ("major", "minor")]
+        generation = blocks.generation(*(gpu.version if gpu else version))
+        device = replace(
+            device,
+            model=files.text("product_name") or device.model,
+            architecture=device.architecture or generation or "",
+            uuid=files.text("unique_id") or device.uuid,
+            serial=files.text("serial_number") or "",
+            firmware_version=files.text("vbios_version") or "",
+        )
+        wanted = blocks.select(self._options.blocks)
+        node = next((alias for alias in device.aliases if alias.startswith("/dev/dri/renderD")), None)
+        rate = self._options.sample_rate if node and device.driver == "amdgpu" else 0
+        sampler = Sampler(self._root, node or "", generation, wanted, rate, self._options.sample_above)
+        return AmdReader(device, files, self._root, gpu, sampler)

@@ -1,0 +1,142 @@
+"""One AMD GPU's sysfs files."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from exporter.backends.amd import kfd
+from exporter.backends.amd.firmware import FirmwareTable
+from exporter.backends.amd.sampler import Sampler
+from exporter.linux import hwmon, pci
+from exporter.linux.files import Files, parse_count
+from exporter.model import catalogue as m
+from exporter.model.device import Device, DeviceError, Resting
+from exporter.model.metric import Reading
+
+SENSORS = {
+    "edge": "chip",
+    "junction": "hotspot",
+    "mem": "memory",
+    "sclk": "core",
+    "mclk": "memory",
+    "vddgfx": "core",
+    "vddnb": "soc",
+    "vddboard": "board",
+}
+MEMORY_FILES = {
+    "mem_info_vram_used": m.MEMORY_USED,
+    "mem_info_vram_total": m.MEMORY_TOTAL,
+    "mem_info_gtt_used": m.GTT_USED,
+    "mem_info_gtt_total": m.GTT_TOTAL,
+}
+ECC_TYPES = {"ce": "corrected", "ue": "uncorrected"}
+PAGE_STATUS = {"R": "retired", "P": "pending", "F": "failed"}
+# How long past its autosuspend delay a card is left alone; the kernel rounds that timer up to a second.
+REST_MARGIN_SECONDS = 1.5
+# How long a card that stayed awake by itself, for a display say, is read at every poll.
+AWAKE_SECONDS = 300
+
+
+class AmdReader:
+    def __init__(
+        self, device: Device, files: Files, root: Files, gpu: kfd.Gpu | None, sampler: Sampler
+    ) -> None:
+        self.device = device
+        self._files = files
+        self._root = root
+        self._gpu = gpu
+        self._sampler = sampler
+        self._sensors = hwmon.Sensors(files, SENSORS)
+        self._link = pci.Link(files)
+        self._table = FirmwareTable(files, device, gpu)
+        self._ras = files.names("ras")
+        self._rest_until: float | None = None
+        self._awake_until = 0.0
+        self.tick = sampler.sample
+        self.close = sampler.stop
+
+    @property
+    def tick_interval(self) -> float | None:
+        return self._sampler.interval
+
+    def read(self) -> Iterator[Reading]:
+        self._respect_sleep()
+        busy = self._files.percent("gpu_busy_percent")
+        yield m.UTILIZATION(busy)
+        for file, metric in MEMORY_FILES.items():
+            yield metric(self._files.integer(file))
+        # Of two readings the later wins, and the firmware's table is less reliable than hwmon.
+        table = list(self._table.read())
+        yield from self._link.limits if self._table.has_link else self._link.read()
+        yield from table
+        sensors = self._sensors.read()
+        yield from _hotspot_as_chip([*table, *sensors])
+        yield from sensors
+        memory_busy = self._files.percent("mem_busy_percent")
+        yield m.MEMORY_BUSY(memory_busy)
+        if not self._table.has_replays:
+            yield m.PCIE_ERRORS(self._files.integer("pcie_replay_count"), "replay")
+        if self._ras:
+            yield from self._ecc()
+            yield from self._bad_pages()
+        if self._gpu:
+            yield from self._gpu.processes(self._root)
+        yield from self._sampler.read(busy, self._table.memory_busy if memory_busy is None else memory_busy)
+        if not busy:
+            self._plan_rest()
+
+    def _respect_sleep(self) -> None:
+        try:
+            pci.require_awake(self._files)
+        except DeviceError:
+            self._sampler.stop()
+            self._rest_until, self._awake_until = None, 0
+            raise
+        if self._rest_until is not None:
+            now = time.monotonic()
+            if now < self._rest_until:
+                raise Resting
+            self._rest_until, self._awake_until = None, now + AWAKE_SECONDS
+
+    def _plan_rest(self) -> None:
+        """Each read restarts the autosuspend timer, so steady polling would keep an idle card awake."""
+        now = time.monotonic()
+        if now >= self._awake_until and self._files.text("power/control") == "auto":
+            delay = parse_count(self._files.text("power/autosuspend_delay_ms"))
+            if delay is not None and self._sampler.interval is None:
+                self._rest_until = now + delay / 1000 + REST_MARGIN_SECONDS
+
+    def _ecc(self) -> Iterator[Reading]:
+        totals: dict[str, int | None] = {}
+        for file in self._ras:
+            if file.endswith("_err_count"):
+                fields = self._files.fields(f"ras/{file}")
+                for key, kind in ECC_TYPES.items():
+                    count, total = parse_count(fields.get(key)), totals.get(kind, 0)
+                    yield m.ECC_BLOCK_ERRORS(count, file.removesuffix("_err_count"), kind)
+                    # A sum that lacks a block would look like a restarted counter.
+                    totals[kind] = None if count is None or total is None else total + count
+        yield from (m.ECC_ERRORS(total, kind) for kind, total in totals.items())
+
+    def _bad_pages(self) -> Iterator[Reading]:
+        listing = self._files.read("ras/gpu_vram_bad_pages", long=True)
+        if listing is None:
+            return
+        flags = Counter(
+            line.rpartition(":")[2].strip() for line in listing.decode(errors="replace").splitlines()
+        )
+        if flags.keys() - PAGE_STATUS.keys() - {""}:
+            self._files.garbled("ras/gpu_vram_bad_pages")
+        else:
+            yield from (m.RETIRED_PAGES(flags[flag], status) for flag, status in PAGE_STATUS.items())
+
+
+def _hotspot_as_chip(readings: list[Reading]) -> Iterator[Reading]:
+    """MI300 has no edge sensor, and every device needs a `chip`."""
+    heat = [
+        r for r in readings if r.series.metric in (m.TEMPERATURE, m.TEMPERATURE_LIMIT) and r.value is not None
+    ]
+    if all(reading.series.labels != ("chip",) for reading in heat):
+        yield from (r.series.metric(r.value, "chip") for r in heat if r.series.labels == ("hotspot",))

@@ -1,0 +1,138 @@
+"""Samples the busy bits of a card's status registers, while the card is busy anyway."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from exporter.backends.amd import blocks, ioctl
+from exporter.linux.files import Files, Node
+from exporter.model import catalogue as m
+from exporter.model.metric import Reading
+from exporter.model.problems import describe, report
+
+# The generation of each AMDGPU_FAMILY_*, for kernels that tell no other way. 143 spans two generations.
+FAMILIES = {
+    **dict.fromkeys((130, 135), "gfx8"),
+    **dict.fromkeys((141, 142), "gfx9"),
+    **dict.fromkeys((144, 146, 149, 151), "gfx10.3"),
+    **dict.fromkeys((145, 148, 150, 154), "gfx11"),
+    152: "gfx12",
+}
+ALL_ONES = 0xFFFFFFFF
+FIX = (
+    "Add the exporter's user to the group that owns the node, usually render; in a container, pass the node "
+    "in. Or set backends.amd.sample_rate to 0."
+)
+
+
+class Sampler:
+    def __init__(
+        self,
+        root: Files,
+        node: str,
+        generation: str | None,
+        wanted: Collection[str],
+        rate: float,
+        above: float,
+    ) -> None:
+        self.interval: float | None = None
+        self._root = root
+        self._path = node.lstrip("/")
+        self._generation = generation
+        self._wanted = wanted
+        self._rate = rate
+        self._above = above
+        self._node: Node | None = None
+        self._masks: dict[str, int] = {}
+        self._status2 = ioctl.registers(ioctl.GRBM_STATUS2, 1)
+        self._status = ioctl.registers(ioctl.GRBM_STATUS, 1)
+        self._more_engines: ioctl.Query | None = None
+        self._words: list[int] = []
+        self._failures = 0
+        self._failure = ""
+        self._since = 0.0
+
+    def read(self, busy: float | None, memory_busy: float | None) -> Iterator[Reading]:
+        """The blocks since the last poll. Starts or stops the sampling by how `busy` the card is now."""
+        yield from self._drain()
+        controller = blocks.memory_controller(self._generation)
+        if controller in self._wanted and memory_busy is not None and 0 <= memory_busy <= 1:
+            yield m.BLOCK_BUSY(memory_busy, controller)
+        if not self._rate:
+            return
+        # Each register read keeps the GPU out of its power saving for 100 ms.
+        if not busy or busy < self._above:
+            self.stop()
+            if not self._root.readable(self._path):
+                self._refused("cannot be opened")
+        elif self._node is None:
+            self._start()
+
+    def sample(self) -> None:
+        node = self._node
+        if node is None:
+            return
+        try:
+            status, *engines = self._status.ask(node)
+            (status2,) = self._status2.ask(node)
+            if self._more_engines:
+                engines += self._more_engines.ask(node)
+            if status == ALL_ONES:
+                raise OSError("the card does not answer")
+        except OSError as error:
+            self._failures += 1
+            self._failure = describe(error)
+            return
+        any_engine = 0
+        for engine in engines:
+            any_engine |= engine
+        self._words.append(status | status2 << blocks.STATUS2 | any_engine << blocks.ENGINE)
+
+    def stop(self) -> None:
+        node, self._node, self.interval = self._node, None, None
+        self._words, self._failures = [], 0
+        if node:
+            node.close()
+
+    def _drain(self) -> Iterator[Reading]:
+        taken, failures = len(self._words), self._failures
+        if not taken + failures:
+            return
+        now = time.monotonic()
+        words, elapsed = Counter(self._words).items(), now - self._since
+        self._words, self._failures, self._since = [], 0, now
+        if not taken:
+            report(self._root.path + self._path, f"perf blocks cannot be sampled: {self._failure}")
+            self.stop()
+            return
+        for block, mask in self._masks.items():
+            hits = sum(count for word, count in words if word & mask)
+            yield m.BLOCK_BUSY(hits / taken, block)
+            yield m.BLOCK_BUSY_SECONDS.add(elapsed * hits / (taken + failures), block)
+
+    def _start(self) -> None:
+        try:
+            self._node = self._root.open_node(self._path)
+            facts = ioctl.Query(ioctl.DEV_INFO, 8).ask(self._node)
+            rings = ioctl.Query(ioctl.HW_IP_INFO, 8, ioctl.HW_IP_GFX).ask(self._node)[ioctl.AVAILABLE_RINGS]
+        except OSError as error:
+            self.stop()
+            self._refused(f"cannot be used: {describe(error)}")
+            return
+        generation = self._generation or FAMILIES.get(facts[ioctl.FAMILY])
+        masks = blocks.masks(generation, graphics=bool(rings))
+        self._masks = {block: mask for block, mask in masks.items() if block in self._wanted}
+        if not self._masks:
+            self._rate = 0
+            self.stop()
+            return
+        # A call fails whole if one register is not on the kernel's list, which ends at four engines.
+        engines = min(facts[ioctl.SHADER_ENGINES], blocks.READABLE_ENGINES.get(generation, 4))
+        self._status = ioctl.registers(ioctl.GRBM_STATUS, 1 + min(engines, 2))
+        self._more_engines = ioctl.registers(ioctl.GRBM_STATUS_SE2, engines - 2) if engines > 2 else None
+        self.interval, self._since = 1 / self._rate, time.monotonic()
+
+    def _refused(self, why: str) -> None:
+        report(self._root.path + self._path, f"perf blocks are not sampled, as the render node {why}", FIX)
