@@ -1,0 +1,58 @@
+"""Memory and processes, which a GPU and a MIG device report in the same way."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import pynvml as nvml
+
+from exporter.backends.nvidia.library import Calls
+from exporter.model import catalogue as m
+from exporter.model.metric import Reading
+
+
+def memory(calls: Calls, partition: str = "") -> Iterator[Reading]:
+    if info := calls(nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlMemory_v2):
+        if not partition:
+            yield m.MEMORY_RESERVED(info.reserved)
+    # Drivers before 510 have only the first version, which counts reserved memory as used.
+    elif not calls.supports((nvml.nvmlDeviceGetMemoryInfo, (nvml.nvmlMemory_v2,))):
+        info = calls(nvml.nvmlDeviceGetMemoryInfo)
+    if info:
+        yield m.MEMORY_USED(info.used, partition=partition)
+        yield m.MEMORY_TOTAL(info.total, partition=partition)
+
+
+class Processes:
+    def __init__(self, calls: Calls, partition: str = "") -> None:
+        self._calls = calls
+        self._partition = partition
+        self._seen_until = 0
+
+    def read(self) -> Iterator[Reading]:
+        calls = self._calls
+        held = {
+            process.pid: process.usedGpuMemory
+            for kind in (
+                nvml.nvmlDeviceGetGraphicsRunningProcesses,
+                nvml.nvmlDeviceGetComputeRunningProcesses,
+            )
+            for process in calls(kind) or ()
+        }
+        if not held:
+            return
+        busy = self._busy()
+        for pid, used in held.items():
+            yield m.PID_HOLDS(1, str(pid), partition=self._partition)
+            yield m.PID_MEMORY(used, str(pid), partition=self._partition)
+            if shares := busy.get(pid):
+                yield m.PID_BUSY(min(sum(shares) / len(shares) / 100, 1), str(pid), partition=self._partition)
+
+    def _busy(self) -> dict[int, list[int]]:
+        calls, shares = self._calls, defaultdict(list)
+        samples = calls.attempt("busy", nvml.nvmlDeviceGetProcessUtilization, calls.handle, self._seen_until)
+        for sample in samples or ():
+            shares[sample.pid].append(sample.smUtil)
+            self._seen_until = max(self._seen_until, sample.timeStamp)
+        return shares
