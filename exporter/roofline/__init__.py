@@ -1,0 +1,1 @@
+"""Ceilings, calibration and the bottleneck verdict."""

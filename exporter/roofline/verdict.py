@@ -1,0 +1,80 @@
+"""What holds a device back. One rule for every vendor; `docs/roofline.md` explains it."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from exporter.model import catalogue as m
+from exporter.model.metric import Values
+
+IDLE, BUSY, FAR, NEAR = 0.05, 0.5, 0.4, 0.6
+# How far the evidence must move against the last verdict to change it.
+STICKINESS = 0.1
+KINDS = ("idle", "compute", "memory", "transfer", "throttled", "underfed", "unknown")
+CEILINGS = ("compute", "memory", "transfer")
+# A device at a ceiling meets these limits as a matter of course. Any other reason is a fault in itself.
+ORDINARY_LIMITS = frozenset(("power", "current", "other"))
+
+
+class Evidence(Struct, frozen=True):
+    """Each figure is a share from 0 to 1. One that the device does not give is missing from `shares`."""
+
+    shares: dict[str, float]
+    throttles: frozenset[str] = frozenset()
+
+
+def verdict(evidence: Evidence, previous: str = "unknown") -> str:
+    def favour(kind: str) -> float:
+        return STICKINESS if kind == previous else 0
+
+    busy = evidence.shares.get("busy")
+    used = {name: share for name, share in evidence.shares.items() if name in CEILINGS}
+    nearest = max(used, key=lambda name: used[name] + favour(name), default=None)
+    at_ceiling = nearest is not None and used[nearest] + favour(nearest) >= NEAR
+    if busy is not None and busy < IDLE + favour("idle") / 4 and not at_ceiling:
+        return "idle"
+    if evidence.throttles - ORDINARY_LIMITS and busy is not None:
+        return "throttled"
+    if nearest and at_ceiling:
+        return nearest
+    if busy is None:
+        return "unknown"
+    if evidence.throttles:
+        return "throttled"
+    far = "compute" in used and "memory" in used and max(used.values()) < FAR + favour("underfed")
+    return "underfed" if far and busy + favour("underfed") >= BUSY else "unknown"
+
+
+def gather(values: Values) -> dict[str, Evidence]:
+    """The evidence for the whole device, under "", and for each partition."""
+    pcie = _pcie_capacity(values)
+    link = values.get(m.LINK_CAPACITY.series())
+    # A family, the share that it shows, and its value at the ceiling.
+    sources = {
+        m.UTILIZATION: ("busy", 1),
+        m.GRAPHICS_ACTIVE: ("busy", 1),
+        m.PIPE_ACTIVE: ("compute", 1),
+        m.MEMORY_BANDWIDTH if m.MEMORY_BANDWIDTH.series() in values else m.MEMORY_BUSY: ("memory", 1),
+        m.MEMORY_BANDWIDTH: ("memory", 1),
+        m.PCIE_THROUGHPUT: ("transfer", pcie),
+        m.LINK_THROUGHPUT: ("transfer", link),
+    }
+    shares: dict[str, dict[str, float]] = {"": {}}
+    throttles = set()
+    for series, value in values.items():
+        if source := sources.get(series.metric):
+            name, full = source
+            if full:
+                own = shares.setdefault(series.partition, {})
+                own[name] = max(own.get(name, 0), min(value / full, 1))
+        elif value and series.metric is m.THROTTLED:
+            throttles.add(series.labels[0])
+    return {partition: Evidence(own, frozenset(throttles)) for partition, own in shares.items()}
+
+
+def _pcie_capacity(values: Values) -> float | None:
+    """Bytes per second in one direction, after the line code."""
+    lanes, rate = values.get(m.PCIE_WIDTH.series()), values.get(m.PCIE_SPEED.series())
+    if not (lanes and rate):
+        return None
+    return lanes * rate / 8 * (8 / 10 if rate < 8e9 else 128 / 130)

@@ -1,0 +1,1 @@
+"""Work meters: what a run really did."""

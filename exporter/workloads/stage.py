@@ -1,0 +1,159 @@
+"""Adds to a snapshot who holds each device, and what was measured for them."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from exporter.config.schema import Settings
+from exporter.linux.files import Files
+from exporter.model import catalogue as m
+from exporter.model.device import State
+from exporter.model.metric import Values, known
+from exporter.model.snapshot import FRESH_INTERVALS, DeviceView, Snapshot
+from exporter.polling.background import BRIEF_SECONDS, Background
+from exporter.workloads import sidecar
+from exporter.workloads.directory import Directory, pe_numbers
+from exporter.workloads.holder import Holder, Place
+from exporter.workloads.processes import Processes, Use
+
+if TYPE_CHECKING:
+    from exporter.workloads.kubelet import Claim
+
+Row = tuple[Place, Holder]
+
+
+class WorkloadStage:
+    def __init__(self, root: Files, settings: Settings) -> None:
+        self.settings = settings
+        self._root = root
+        self._views: tuple[DeviceView, ...] = ()
+        self._measurer = Processes(root)
+        self._kubelet = Background("kubelet", self._ask_kubelet)
+        self._processes = Background("processes", self._measure)
+        self._sidecar = Background("sidecar", lambda: sidecar.device_names(root))
+        self._published: set[Row] = set()
+
+    def apply(self, snapshot: Snapshot, *, patient: bool) -> Snapshot:
+        if not snapshot.devices:
+            return snapshot
+        settings, self._views = self.settings, snapshot.devices
+        wait = settings.poll.timeout if patient else BRIEF_SECONDS
+        age = FRESH_INTERVALS * snapshot.interval + (wait if patient else 0)
+        if settings.sidecar.pod:
+            self._sidecar.refresh(wait)
+            names = self._sidecar.latest(age) or ()
+            return self._as_sidecar(snapshot, settings.sidecar.pod, names).adding({}, [self._sidecar.view()])
+        claims: list[Claim] = []
+        uses: dict[Row, Use] = {}
+        health = []
+        if settings.workloads.kubelet and self._root.inode(os.path.dirname(self._socket)):
+            self._kubelet.refresh(wait if patient else 0)
+            claims = self._kubelet.latest(age) or []
+            health.append(self._kubelet.view())
+        if settings.workloads.processes and self._root.inode("proc"):
+            self._processes.refresh(wait)
+            uses = self._processes.latest(age) or {}
+            health.append(self._processes.view())
+        return self._attach(snapshot, _allocations(snapshot, claims), uses).adding({}, health)
+
+    def close(self) -> None:
+        for source in (self._kubelet, self._processes, self._sidecar):
+            source.close()
+
+    @property
+    def _socket(self) -> str:
+        return self.settings.workloads.kubelet_socket.lstrip("/")
+
+    def _ask_kubelet(self) -> list[Claim]:
+        from exporter.workloads import kubelet
+
+        return kubelet.list_claims(self._root.path + self._socket, self.settings.poll.timeout)
+
+    def _measure(self) -> dict[Row, Use]:
+        return self._measurer.measure(self._views, self.settings.workloads, self.settings.poll.interval)
+
+    def _attach(self, snapshot: Snapshot, allocated: set[Row], uses: dict[Row, Use]) -> Snapshot:
+        # A pod that the kubelet has placed on a device is not listed again for its processes.
+        placed = {(place.device, holder.pod) for place, holder in allocated}
+        held = allocated | {row for row in uses if any(row[1]) and (row[0].device, row[1].pod) not in placed}
+        # At the cap, rows already published keep their place, so that series do not come and go.
+        rows = sorted(held | uses.keys(), key=lambda row: (row not in self._published, row))
+        limit = self.settings.workloads.limit
+        self._published = set(rows[:limit])
+        by_device: defaultdict[str, list[Row]] = defaultdict(list)
+        for row in rows[:limit]:
+            by_device[row[0].device].append(row)
+        views = []
+        for view in snapshot.devices:
+            values: Values = {}
+            for row in by_device.get(view.device.id, ()):
+                (_, partition), holder = row
+                use = uses[row] if row in uses and view.state is State.OK else Use()
+                values |= known(
+                    m.ALLOCATION(1 if row in held else None, *holder, partition=partition),
+                    m.WORKLOAD_MEMORY(use.memory, *holder, partition=partition),
+                    m.WORKLOAD_BUSY_SECONDS(use.busy, *holder, partition=partition),
+                )
+                values |= _pe_utilization(view, partition)
+            views.append(view.adding(values))
+        dropped = known(m.WORKLOADS_DROPPED(max(len(rows) - limit, 0)))
+        return replace(snapshot.adding(dropped), devices=tuple(views))
+
+    def _as_sidecar(self, snapshot: Snapshot, pod: str, names: Iterable[str]) -> Snapshot:
+        directory = Directory(view.device for view in snapshot.devices)
+        found: defaultdict[str, set[str]] = defaultdict(set)
+        for place in filter(None, map(directory.find, names)):
+            found[place.device].add(place.partition)
+        views, rows = [], set()
+        for view in snapshot.devices:
+            if view.device.id in found:
+                partitions = _widest(view, found[view.device.id])
+                rows |= {(Place(view.device.id, part), Holder(*pod.split("/"))) for part in partitions}
+                views.append(view if partitions == {""} else _only(view, partitions))
+        return self._attach(replace(snapshot, devices=tuple(views)), rows, {})
+
+
+def _allocations(snapshot: Snapshot, claims: list[Claim]) -> set[Row]:
+    if not claims:
+        return set()
+    directory = Directory(view.device for view in snapshot.devices)
+    places = ((next(filter(None, map(directory.find, names)), None), holder) for holder, names in claims)
+    return {(place, holder) for place, holder in places if place}
+
+
+def _pe_utilization(view: DeviceView, partition: str) -> Values:
+    """A range of PEs becomes a partition when someone holds it."""
+    ratios = [view.get(m.PE_UTILIZATION, str(pe)) for pe in pe_numbers(partition)]
+    if not ratios or None in ratios:
+        return {}
+    return known(m.UTILIZATION(sum(filter(None, ratios)) / len(ratios), partition=partition))
+
+
+def _widest(view: DeviceView, partitions: set[str]) -> set[str]:
+    """What a container holds, from all the nodes that it was given."""
+    if view.device.partitions:
+        # A MIG device comes with its GPU's node.
+        return partitions - {""} or {""}
+    if "" in partitions:
+        return {""}
+    # A range of PEs comes with a node for each smaller range in it.
+    spans = {part: set(pe_numbers(part)) for part in partitions}
+    return {part for part, span in spans.items() if not any(span < other for other in spans.values())}
+
+
+def _only(view: DeviceView, partitions: set[str]) -> DeviceView:
+    """Leaves out other pods' partitions and PEs. What is measured for the whole device stays."""
+    pes = {str(pe) for part in partitions for pe in pe_numbers(part)}
+    values = {
+        series: value
+        for series, value in view.values.items()
+        if series.partition in ("", *partitions)
+        and (series.metric.labels != ("pe",) or series.labels[0] in pes)
+    }
+    own = tuple(part for part in view.device.partitions if part.id in partitions)
+    return replace(view, values=values, device=replace(view.device, partitions=own))
