@@ -1,0 +1,63 @@
+"""The commands that look once and print: `once`, `devices`, `doctor` and `check-config`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+
+from exporter import atomic
+from exporter.cli.setup import running
+from exporter.config import loader
+from exporter.outputs import reports
+from exporter.outputs.exposition import render
+from exporter.outputs.gpu_info import gpu_info
+from exporter.outputs.prometheus import Exposition
+from exporter.polling.journal import Journal
+from exporter.text import printable
+
+
+def once(arguments: argparse.Namespace) -> int:
+    with running(arguments) as (machine, engine):
+        snapshot = engine.once()
+    Journal().record(snapshot)
+    # node_exporter's textfile collector refuses a file that repeats its own process_* families.
+    families = Exposition(machine.config.settings).encode(snapshot)
+    body = render(
+        [family for family in families if not family[0].name.startswith("process_")], openmetrics=False
+    )
+    if arguments.output:
+        atomic.write(arguments.output, body)
+    else:
+        sys.stdout.buffer.write(body)
+    return 0
+
+
+def devices(arguments: argparse.Namespace) -> int:
+    with running(arguments) as (_, engine):
+        snapshot = engine.once()
+    print(
+        json.dumps(gpu_info(snapshot), indent=2)
+        if arguments.format == "json"
+        else reports.device_table(snapshot)
+    )
+    return 0
+
+
+def doctor(arguments: argparse.Namespace) -> int:
+    with running(arguments) as (_, engine):
+        snapshot = engine.once()
+    print(reports.diagnosis(snapshot))
+    return int(any(view.problems for view in snapshot.devices) or any(b.problems for b in snapshot.backends))
+
+
+def check_config(arguments: argparse.Namespace) -> int:
+    # The file is often checked on another machine than the one whose folders it names.
+    config = loader.load({**vars(arguments), "config.file": arguments.file}, {}, check_paths=False)
+    if config.settings.web.config_file:
+        from exporter.web import web_config
+
+        web_config.load(config.settings.web.config_file)
+    names = ", ".join(spec.name for spec in config.backends) or "no backend"
+    print(f"{printable(arguments.file)}: valid; polls {names} every {config.settings.poll.interval:g}s")
+    return 0

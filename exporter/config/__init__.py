@@ -1,0 +1,1 @@
+"""Settings from flags, variables and the configuration file."""

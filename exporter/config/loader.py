@@ -1,0 +1,151 @@
+"""Puts the settings together: a flag beats a variable, which beats the file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from exporter.backends import registry
+from exporter.backends.registry import BackendSpec
+from exporter.config import document
+from exporter.config.schema import Filter, Settings
+from exporter.errors import UserError
+from exporter.model import catalogue
+from exporter.model.metric import BY_NAME
+from exporter.roofline import profile
+from exporter.roofline.model import Roofline
+
+# Each flag, the key that it sets, and its help.
+FLAGS = {
+    "config.file": ("", "YAML configuration"),
+    "web.listen-address": ("web.listen_address", "where to serve (default :9455)"),
+    "web.config.file": ("web.config_file", "TLS and basic auth, in the exporter-toolkit format"),
+    "path.rootfs": ("path.rootfs", "where the host's /sys, /proc and /dev are (default /)"),
+    "poll.interval": ("poll.interval", "time between polls (default 5s)"),
+    "poll.timeout": ("poll.timeout", "how long a device may take before it is hung (default 2s)"),
+    "backends": ("backends.enabled", "backends to run, separated by commas (default all)"),
+    "compat": ("compat", "also publish the series of: dcgm, furiosa"),
+    "work.directory": ("work.directory", "folder of work meters to publish"),
+    "sidecar.pod": ("sidecar.pod", "report only the devices of this pod, given as namespace/name"),
+    "log.level": ("log.level", "debug, info, warn or error (default info)"),
+    "log.format": ("log.format", "logfmt or json (default logfmt)"),
+}
+_PATH_KEYS = ("web.config_file", "path.rootfs", "work.directory", "roofline.profile")
+
+
+class Config(Struct, frozen=True):
+    """Settings that have been checked against the machine, and what they name."""
+
+    settings: Settings
+    backends: tuple[BackendSpec, ...]
+    profile: Roofline | None = None
+
+
+def variable(flag: str) -> str:
+    return "ACCEL_EXPORTER_" + flag.upper().replace(".", "_").replace("-", "_")
+
+
+def load(
+    flags: Mapping[str, str], environment: Mapping[str, str] = os.environ, *, check_paths: bool = True
+) -> Config:
+    given = {flag: (variable(flag), text) for flag in FLAGS if (text := environment.get(variable(flag)))}
+    given |= {flag: (f"--{flag}", flags[flag]) for flag in FLAGS if flag in flags}
+    path = given.pop("config.file", ("", ""))[1]
+    settings = _from_file(path) if path else Settings()
+    sources = dict.fromkeys((*_PATH_KEYS, "backends.enabled"), path)
+    for flag, (source, text) in given.items():
+        key = FLAGS[flag][0]
+        section, _, name = key.partition(".")
+        if not text.strip():
+            raise UserError(f"{source}: the value is empty")
+        parsed: Settings = document.convert({section: {name: text} if name else text}, Settings, source)
+        settings, sources[key] = _with(settings, key, _get(parsed, key)), source
+    backends = _backends(settings.backends, path, sources["backends.enabled"])
+    _check_names(settings, backends, path)
+    for key in ("path.rootfs", "work.directory") if check_paths else ():
+        folder = _get(settings, key)
+        if folder and not os.path.isdir(folder):
+            problem = "is not a folder" if os.path.exists(folder) else "does not exist"
+            raise UserError(f"{sources[key]}: {key}: {folder!r} {problem}")
+    return Config(
+        settings, backends, profile.read(settings.roofline.profile) if settings.roofline.profile else None
+    )
+
+
+def _from_file(path: str) -> Settings:
+    data = document.read(path)
+    for key, value in data.items() if isinstance(data, dict) else ():
+        # `backends: [amd, host]` is short for `backends: {enabled: [amd, host]}`.
+        if document.key_name(key) == "backends" and not (
+            isinstance(value, dict) or document.is_nothing(value)
+        ):
+            data[key] = {"enabled": value}
+    settings: Settings = document.convert(data, Settings, path)
+    settings = replace(settings, backends={key.lower(): value for key, value in settings.backends.items()})
+    for key in _PATH_KEYS:
+        if value := _get(settings, key):
+            settings = _with(settings, key, os.path.join(os.path.dirname(path), value))
+    return settings
+
+
+def _get(settings: Settings, key: str) -> Any:
+    section, _, name = key.partition(".")
+    value = getattr(settings, section)
+    return value.get(name) if isinstance(value, dict) else getattr(value, name) if name else value
+
+
+def _with(settings: Settings, key: str, value: Any) -> Settings:
+    section, _, name = key.partition(".")
+    if name:
+        old = getattr(settings, section)
+        value = {**old, name: value} if isinstance(old, dict) else replace(old, **{name: value})
+    return replace(settings, **{section: value})
+
+
+def _backends(section: dict[str, Any], path: str, enabled_source: str) -> tuple[BackendSpec, ...]:
+    specs = registry.installed()
+    given = {name: value for name, value in section.items() if not document.is_nothing(value)}
+    for name in section.keys() - specs.keys() - {"enabled"}:
+        raise UserError(
+            f"{path}: backends.{name}: unknown key; {document.suggest(name, [*specs, 'enabled'])}"
+        )
+    words: tuple[str, ...] = document.convert(
+        given.pop("enabled", "all"), tuple[str, ...], enabled_source, "backends.enabled"
+    )
+    enabled = {name.lower() for word in words for name in word.split()}
+    for name in sorted(enabled - specs.keys() - {"all"}):
+        raise UserError(f"{enabled_source}: there is no backend {name!r}; {document.suggest(name, specs)}")
+    for name, options in given.items():
+        specs[name] = _with_options(specs[name], options, path)
+    return tuple(spec for name, spec in specs.items() if enabled & {name, "all"})
+
+
+def _with_options(spec: BackendSpec, options: Any, path: str) -> BackendSpec:
+    try:
+        kind = getattr(spec.load(), "Options", Struct)
+    except (Exception, SystemExit):
+        # The poller reports a backend that cannot be imported, and runs the rest.
+        return spec
+    return replace(
+        spec, options=msgspec.to_builtins(document.convert(options, kind, path, f"backends.{spec.name}"))
+    )
+
+
+def _check_names(settings: Settings, backends: tuple[BackendSpec, ...], path: str) -> None:
+    families = [metric for section in catalogue.SECTIONS.values() for metric in section]
+    taken = {"vendor", "device", "partition", *(label for metric in families for label in metric.labels)}
+    for name in sorted(taken & settings.labels.keys()):
+        raise UserError(
+            f"{path}: labels.{name}: the exporter's own series have this label; choose another name"
+        )
+    # Other packages' families are not known until their backends start.
+    if all(spec.target.startswith("exporter.") for spec in backends):
+        for pattern in (*settings.metrics.include, *settings.metrics.exclude):
+            if pattern.lower().startswith("accel_") and not Filter((pattern,)).includes(*BY_NAME):
+                hint = document.suggest(pattern, (metric.name for metric in families))
+                raise UserError(f"{path}: metrics: {pattern!r} matches no family; {hint}")

@@ -1,0 +1,122 @@
+"""Every setting, with its type, default and limits. `config/example.yaml` explains each."""
+
+from __future__ import annotations
+
+import re
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from exporter.config.document import Seconds
+from exporter.model.metric import LABEL_NAME
+
+SHORTEST_SECONDS, LONGEST_SECONDS = 0.01, 3600
+Positive = Annotated[float, Meta(gt=0)]
+
+
+class Poll(Struct, frozen=True):
+    interval: Seconds = Seconds(5)
+    timeout: Seconds = Seconds(2)
+
+    def __post_init__(self) -> None:
+        for name in self.__struct_fields__:
+            if not SHORTEST_SECONDS <= getattr(self, name) <= LONGEST_SECONDS:
+                raise ValueError(f"{name}: {getattr(self, name):g}s is not between 10ms and 1h")
+
+
+class Web(Struct, frozen=True):
+    listen_address: str | None = None
+    config_file: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.listen_address is not None:
+            split_address(self.listen_address)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:(?:\[(.+)\]|([^:\s]*)):)?([0-9]{1,5})", address.strip())
+    if not match or int(match[3]) > 65535:
+        raise ValueError(f"listen_address: {address!r} is not like :9455, 127.0.0.1:9455 or [::1]:9455")
+    return match[1] or match[2] or "", int(match[3])
+
+
+class Path(Struct, frozen=True):
+    rootfs: str = "/"
+
+
+class Log(Struct, frozen=True):
+    level: Literal["debug", "info", "warn", "warning", "error"] = "info"
+    format: Literal["logfmt", "json"] = "logfmt"
+
+
+class Filter(Struct, frozen=True):
+    """Shell patterns, in any letter case. No `include` means everything."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+    def includes(self, *names: str) -> bool:
+        return not self.include or _matches(self.include, names)
+
+    def excludes(self, *names: str) -> bool:
+        return _matches(self.exclude, names)
+
+
+def _matches(patterns: tuple[str, ...], names: tuple[str, ...]) -> bool:
+    return any(name and fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns for name in names)
+
+
+class Workloads(Struct, frozen=True):
+    kubelet: bool = True
+    kubelet_socket: str = "/var/lib/kubelet/pod-resources/kubelet.sock"
+    processes: bool = True
+    process_names: bool = False
+    users: bool = False
+    limit: Annotated[int, Meta(ge=1, le=100_000)] = 500
+
+
+class Sidecar(Struct, frozen=True):
+    pod: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.pod is not None and not re.fullmatch(r"[a-z0-9-]+/[a-z0-9.-]+", self.pod):
+            raise ValueError(f"pod: {self.pod!r} is not like namespace/name")
+
+
+class Work(Struct, frozen=True):
+    directory: str | None = None
+
+
+class Model(Struct, frozen=True):
+    """Ceilings for a model. What is left out comes from the built-in entry, if there is one."""
+
+    peak_tflops: dict[str, Positive] = {}
+    mem_bw_gbs: Positive | None = None
+    cores: Annotated[int, Meta(ge=1)] | None = None
+
+
+class Ceilings(Struct, frozen=True):
+    profile: str | None = None
+    models: dict[str, Model] = {}
+
+
+class Settings(Struct, frozen=True):
+    poll: Poll = field(default_factory=Poll)
+    web: Web = field(default_factory=Web)
+    path: Path = field(default_factory=Path)
+    log: Log = field(default_factory=Log)
+    backends: dict[str, Any] = {}
+    devices: Filter = field(default_factory=Filter)
+    metrics: Filter = field(default_factory=Filter)
+    labels: dict[str, str] = {}
+    compat: tuple[Literal["dcgm", "furiosa"], ...] = ()
+    workloads: Workloads = field(default_factory=Workloads)
+    sidecar: Sidecar = field(default_factory=Sidecar)
+    work: Work = field(default_factory=Work)
+    roofline: Ceilings = field(default_factory=Ceilings)
+
+    def __post_init__(self) -> None:
+        for name in self.labels:
+            if not LABEL_NAME.fullmatch(name):
+                raise ValueError(f"labels.{name}: a label's name has only letters, digits and underscores")

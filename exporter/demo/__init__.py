@@ -1,0 +1,1 @@
+"""A simulated node: a changing file tree for the real backends to read."""

@@ -1,0 +1,1 @@
+"""Snapshots in other people's formats."""

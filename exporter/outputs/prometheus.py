@@ -1,0 +1,80 @@
+"""Everything that `/metrics` says about a snapshot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from prometheus_client.process_collector import ProcessCollector
+
+from exporter import __version__
+from exporter.config.schema import Settings
+from exporter.model import catalogue as m
+from exporter.model.device import Device, State
+from exporter.model.metric import Values, known
+from exporter.model.snapshot import Snapshot
+from exporter.outputs.exposition import Encoder, Families, Scope
+
+_PROCESS = {
+    metric.name: metric for metric in (m.PROCESS_CPU, m.PROCESS_RESIDENT, m.PROCESS_FDS, m.PROCESS_START)
+}
+_STATES = {
+    state: known(
+        m.DEVICE_UP(int(state.up)), *(m.DEVICE_STATE(int(each is state), each.value) for each in State)
+    )
+    for state in State
+}
+
+
+class Exposition:
+    def __init__(self, settings: Settings) -> None:
+        constant = dict(settings.labels)
+        if settings.sidecar.pod:
+            constant["namespace"], constant["pod"] = settings.sidecar.pod.split("/")
+        wanted = settings.metrics
+        self._encoder = Encoder(constant, lambda name: wanted.includes(name) and not wanted.excludes(name))
+        self._compat = settings.compat
+        self._process = ProcessCollector(registry=None)
+
+    def encode(self, snapshot: Snapshot) -> Families:
+        return self._encoder.encode(self._scopes(snapshot))
+
+    def _scopes(self, snapshot: Snapshot) -> Iterator[Scope]:
+        for gpu_id, view in enumerate(snapshot.devices):
+            device = view.device
+            values = {**_identity(device, gpu_id, snapshot.simulated), **_STATES[view.state], **view.values}
+            yield (("vendor", device.vendor), ("device", device.id)), values
+        yield (), {**snapshot.node, **self._own(snapshot)}
+        if self._compat:
+            from exporter.outputs import compat
+
+            yield from compat.scopes(snapshot, self._compat)
+
+    def _own(self, snapshot: Snapshot) -> Values:
+        readings = [m.BUILD_INFO(1, __version__)]
+        for backend in snapshot.backends:
+            readings += (
+                m.BACKEND_UP(int(backend.up), backend.name),
+                m.POLL_DURATION(backend.duration and round(backend.duration, 6), backend.name),
+                m.LAST_SUCCESS(backend.last_success, backend.name),
+                m.ERRORS(backend.errors, backend.name),
+                m.RESTARTS(backend.restarts, backend.name),
+            )
+        samples = (sample for family in self._process.collect() for sample in family.samples)
+        return known(*readings, *(_PROCESS[s.name](s.value) for s in samples if s.name in _PROCESS))
+
+
+def _identity(device: Device, gpu_id: int, simulated: bool) -> Values:
+    info = m.DEVICE_INFO(
+        1,
+        device.name,
+        device.model,
+        device.architecture,
+        device.uuid,
+        device.serial,
+        device.driver_version,
+        device.firmware_version,
+        device.numa_node,
+        str(gpu_id),
+        "true" if simulated else "",
+    )
+    return known(info, *(m.PARTITION_INFO(1, part.profile, partition=part.id) for part in device.partitions))

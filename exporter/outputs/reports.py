@@ -1,0 +1,78 @@
+"""Snapshots as text for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from exporter.model import catalogue as m
+from exporter.model.problems import Problem
+from exporter.model.snapshot import DeviceView, Snapshot
+from exporter.text import printable
+
+NO_DEVICES = "No accelerator found. To see a simulated node, run accel-exporter --demo."
+SIMULATED = "These devices and readings are simulated."
+
+
+def table(rows: Iterable[Sequence[str]]) -> str:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def device_table(snapshot: Snapshot) -> str:
+    if not snapshot.devices:
+        return NO_DEVICES
+    head = "ID", "DEVICE", "VENDOR", "NAME", "MODEL", "STATE", "BUSY", "MEMORY", "TEMP", "POWER", "BOTTLENECK"
+    text = table([head, *((str(gpu_id), *_row(view)) for gpu_id, view in enumerate(snapshot.devices))])
+    return f"{text}\n{SIMULATED}" if snapshot.simulated else text
+
+
+def _row(view: DeviceView) -> Iterator[str]:
+    def shown(value: float | None, form: str) -> str:
+        return "-" if value is None else form.format(value)
+
+    device, used, total = view.device, view.get(m.MEMORY_USED), view.get(m.MEMORY_TOTAL)
+    yield from (device.id, device.vendor, device.name or "-", device.model or "-", view.state.value)
+    yield shown(view.get(m.UTILIZATION), "{:.0%}")
+    yield "-" if used is None or total is None else f"{used / 2**30:.1f}/{total / 2**30:.1f} GiB"
+    yield shown(view.get(m.TEMPERATURE, "chip"), "{:.0f} C")
+    yield shown(view.get(m.POWER), "{:.0f} W")
+    yield next(iter(view.family(m.BOTTLENECK)), ("-",))[0]
+
+
+def diagnosis(snapshot: Snapshot) -> str:
+    lines = [SIMULATED] if snapshot.simulated else []
+    for backend in snapshot.backends:
+        views = [view for view in snapshot.devices if view.backend == backend.name]
+        if views:
+            found = f"{len(views)} device{'s' * (len(views) > 1)}"
+        else:
+            found = "failed" if not backend.up else "nothing found" if backend.last_success is None else "ok"
+        lines += (f"{backend.name}: {found}", *_advice(backend.problems, "  "))
+        for view in views:
+            device = view.device
+            series = sum(not series.metric.internal for series in view.values)
+            names = " ".join(filter(None, (device.id, device.name, device.model)))
+            lines += (f"  {names}: {view.state.value}, {series} series", *_advice(view.problems, "    "))
+            if view.values and (
+                missing := [name for name, metric in _BASICS.items() if not view.family(metric)]
+            ):
+                lines.append(f"    not given by the driver: {', '.join(missing)}")
+    if not snapshot.devices:
+        lines.append(NO_DEVICES)
+    return "\n".join(map(printable, lines))
+
+
+_BASICS = {
+    "utilization": m.UTILIZATION,
+    "memory use": m.MEMORY_USED,
+    "temperature": m.TEMPERATURE,
+    "power": m.POWER,
+}
+
+
+def _advice(problems: Iterable[Problem], indent: str) -> Iterator[str]:
+    for problem in problems:
+        yield f"{indent}problem: {problem.place}: {problem.message}"
+        if fix := problem.fix or (problem.denied and "Let the exporter's user read this file."):
+            yield f"{indent}fix: {fix}"

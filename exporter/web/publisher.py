@@ -1,0 +1,82 @@
+"""Holds the latest snapshot and the bytes made from it, for the server to hand out."""
+
+from __future__ import annotations
+
+import threading
+import time
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+from exporter.config.schema import Settings
+from exporter.model.snapshot import Snapshot
+from exporter.outputs.exposition import Families, render
+from exporter.outputs.prometheus import Exposition
+
+# A form that was asked for this recently is made at each poll, before the next scrape asks.
+WANTED_SECONDS = 600
+GZIP_LEVEL, GZIP_WINDOW = 1, 31
+
+
+class Form(NamedTuple):
+    openmetrics: bool
+    gzipped: bool
+
+
+class _Edition:
+    def __init__(self, snapshot: Snapshot, encode: Callable[[Snapshot], Families]) -> None:
+        self.snapshot = snapshot
+        self._encode = encode
+        self._families: Families | None = None
+        self._bodies: dict[Form, bytes] = {}
+        self._expired: _Edition | None = None
+
+    def current(self) -> _Edition:
+        if time.monotonic() < self.snapshot.expires_at:
+            return self
+        self._expired = self._expired or _Edition(self.snapshot.expired(), self._encode)
+        return self._expired
+
+    def body(self, form: Form) -> bytes:
+        body = self._bodies.get(form)
+        if body is None:
+            self._families = self._families or self._encode(self.snapshot)
+            body = render(self._families, openmetrics=form.openmetrics)
+            if form.gzipped:
+                packer = zlib.compressobj(GZIP_LEVEL, wbits=GZIP_WINDOW)
+                body = packer.compress(body) + packer.flush()
+            self._bodies[form] = body
+        return body
+
+
+class Publisher:
+    def __init__(self, settings: Settings) -> None:
+        self.published_at = time.monotonic()
+        self.ready = False
+        self._edition: _Edition | None = None
+        self._asked_at: dict[Form, float] = {}
+        self._lock = threading.Lock()
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        self.interval = settings.poll.interval
+        self._exposition = Exposition(settings)
+
+    def publish(self, snapshot: Snapshot) -> None:
+        edition, now = _Edition(snapshot, self._encode), time.monotonic()
+        for form, asked_at in list(self._asked_at.items()):
+            if now - asked_at < WANTED_SECONDS:
+                edition.body(form)
+        self._edition, self.published_at = edition, now
+        self.ready = self.ready or not snapshot.pending
+
+    def snapshot(self) -> Snapshot | None:
+        return self._edition.current().snapshot if self._edition else None
+
+    def metrics(self, form: Form) -> bytes | None:
+        self._asked_at[form] = time.monotonic()
+        return self._edition.current().body(form) if self._edition else None
+
+    def _encode(self, snapshot: Snapshot) -> Families:
+        with self._lock:
+            return self._exposition.encode(snapshot)

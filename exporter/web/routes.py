@@ -1,0 +1,108 @@
+"""What each path answers. No route changes anything, and none touches a device."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable
+from functools import cache, lru_cache
+from pathlib import Path
+
+from aiohttp import web
+from prometheus_client.exposition import choose_encoder
+
+from exporter.model.snapshot import FRESH_INTERVALS, Snapshot
+from exporter.outputs.gpu_info import gpu_info
+from exporter.web.publisher import Form, Publisher
+from exporter.web.security import Security
+
+PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/status.css": ("status.css", "text/css"),
+    "/status.js": ("status.js", "text/javascript"),
+}
+PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+# However short the interval, a poll loop is given this long before the exporter calls itself unhealthy.
+STALLED_SECONDS = 10
+
+
+class Routes:
+    def __init__(self, publisher: Publisher, security: Security) -> None:
+        self._publisher = publisher
+        self._security = security
+
+    async def handle(self, request: web.BaseRequest) -> web.Response:
+        if not await self._security.admits(request):
+            response = _text(401, "Unauthorized")
+            response.headers["WWW-Authenticate"] = 'Basic realm="accel-exporter"'
+        elif request.method not in ("GET", "HEAD"):
+            response = _text(405, "Only GET and HEAD are served")
+            response.headers["Allow"] = "GET, HEAD"
+        else:
+            response = self._answer(request)
+        if request.body_exists:
+            response.force_close()
+        response.headers.update(self._security.headers)
+        return response
+
+    def _answer(self, request: web.BaseRequest) -> web.Response:
+        path, publisher = request.path, self._publisher
+        if path == "/metrics":
+            form, headers = _negotiate(
+                request.headers.get("Accept", ""), request.headers.get("Accept-Encoding", "")
+            )
+            body = publisher.metrics(form)
+            return _text(503, "Starting") if body is None else web.Response(body=body, headers=headers)
+        if path == "/-/healthy":
+            # A sick device never fails this; only the exporter's own poll loop does.
+            allowed = max(FRESH_INTERVALS * publisher.interval, STALLED_SECONDS)
+            stalled = time.monotonic() - publisher.published_at > allowed
+            return _text(503, "The poll loop has stalled") if stalled else _text(200, "Healthy")
+        if path == "/-/ready":
+            return _text(200, "Ready") if publisher.ready else _text(503, "Starting")
+        if path == "/devices":
+            return self._json(gpu_info)
+        if path == "/status.json":
+            from exporter.web.status import status
+
+            return self._json(status)
+        if path in PAGE_FILES:
+            name, kind = PAGE_FILES[path]
+            return web.Response(
+                body=_page_file(name), content_type=kind, charset="utf-8", headers=PAGE_HEADERS
+            )
+        return _text(404, "Not found; the metrics are at /metrics")
+
+    def _json(self, describe: Callable[[Snapshot], object]) -> web.Response:
+        snapshot = self._publisher.snapshot()
+        if snapshot is None:
+            return _text(503, "Starting")
+        headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+        return web.Response(
+            text=json.dumps(describe(snapshot)), content_type="application/json", headers=headers
+        )
+
+
+def _text(status: int, text: str) -> web.Response:
+    return web.Response(status=status, text=text + "\n")
+
+
+@lru_cache(maxsize=32)
+def _negotiate(accept: str, accept_encoding: str) -> tuple[Form, dict[str, str]]:
+    content_type = choose_encoder(accept)[1]
+    openmetrics = content_type.startswith("application/openmetrics-text")
+    if openmetrics:
+        # The library would echo any later version that was asked for.
+        content_type = "application/openmetrics-text; version=1.0.0; charset=utf-8"
+    codings = (coding.replace(" ", "").partition(";") for coding in accept_encoding.lower().split(","))
+    gzipped = any(name == "gzip" and weight.rstrip("0.") != "q=" for name, _, weight in codings)
+    headers = {"Content-Type": content_type, "Vary": "Accept, Accept-Encoding"}
+    return Form(openmetrics, gzipped), headers | ({"Content-Encoding": "gzip"} if gzipped else {})
+
+
+@cache
+def _page_file(name: str) -> bytes:
+    return (Path(__file__).parent / "page" / name).read_bytes()

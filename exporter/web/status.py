@@ -1,0 +1,104 @@
+"""What the status page shows. It is worked out only when the page asks."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from typing import Any
+
+from exporter import __version__
+from exporter.backends.amd.blocks import BLOCKS
+from exporter.model import catalogue as m
+from exporter.model.metric import Metric
+from exporter.model.problems import Problem
+from exporter.model.snapshot import DeviceView, Snapshot
+from exporter.workloads.holder import Holder
+
+
+def status(snapshot: Snapshot) -> dict[str, Any]:
+    return {
+        "host": "demo-node" if snapshot.simulated else os.environ.get("NODE_NAME") or socket.gethostname(),
+        "version": __version__,
+        "simulated": snapshot.simulated,
+        "interval": snapshot.interval,
+        "stalled": time.monotonic() >= snapshot.expires_at,
+        "devices": [_device(view) for view in snapshot.devices],
+        "backends": [
+            {
+                "name": backend.name,
+                "up": backend.up,
+                "devices": sum(view.backend == backend.name for view in snapshot.devices),
+                "down": sum(view.backend == backend.name and not view.state.up for view in snapshot.devices),
+                "problems": _problems(backend.problems),
+            }
+            for backend in snapshot.backends
+        ],
+    }
+
+
+def _device(view: DeviceView) -> dict[str, Any]:
+    def by_label(metric: Metric, partition: str = "") -> dict[str, float]:
+        return {labels[0]: value for labels, value in view.family(metric, partition).items()}
+
+    device, pe_busy = view.device, by_label(m.PE_UTILIZATION)
+    return {
+        "id": device.id,
+        "vendor": device.vendor,
+        "name": device.name,
+        "model": device.model,
+        "state": view.state.value,
+        "up": view.state.up,
+        "problems": _problems(view.problems),
+        "utilization": view.get(m.UTILIZATION),
+        "memoryUsed": view.get(m.MEMORY_USED),
+        "memoryTotal": view.get(m.MEMORY_TOTAL),
+        "temperature": view.get(m.TEMPERATURE, "chip"),
+        "temperatureLimit": view.get(m.TEMPERATURE_LIMIT, "chip"),
+        "power": view.get(m.POWER),
+        "powerLimit": view.get(m.POWER_LIMIT),
+        "verdict": next(iter(by_label(m.BOTTLENECK)), None),
+        "throttled": [reason for reason, active in by_label(m.THROTTLED).items() if active],
+        "ceilings": by_label(m.CEILING_USED),
+        "peak": next(iter(by_label(m.PEAK_FLOPS).items()), None),
+        "bandwidth": view.get(m.PEAK_BANDWIDTH),
+        "holders": [
+            {"name": _holder_name(Holder(*series.labels)), "partition": series.partition}
+            for series in view.values
+            if series.metric is m.ALLOCATION
+        ],
+        "pes": [
+            {"id": pe, "occupied": bool(occupied), "busy": pe_busy.get(pe)}
+            for pe, occupied in by_label(m.PE_OCCUPIED).items()
+        ],
+        "blocks": [
+            {"id": name, "title": BLOCKS[name].title, "purpose": BLOCKS[name].purpose, "busy": busy}
+            for name, busy in by_label(m.BLOCK_BUSY).items()
+            if name in BLOCKS
+        ],
+        "partitions": [
+            {
+                "id": part.id,
+                "profile": part.profile,
+                "busy": view.get(m.UTILIZATION, partition=part.id),
+                "verdict": next(iter(by_label(m.BOTTLENECK, part.id)), None),
+            }
+            for part in device.partitions
+        ],
+    }
+
+
+def _holder_name(holder: Holder) -> str:
+    if holder.pod:
+        return "/".join(filter(None, (holder.namespace, holder.pod)))
+    names = (
+        holder.slurm_job and f"Slurm job {holder.slurm_job}",
+        holder.container,
+        holder.process,
+        holder.user,
+    )
+    return ", ".join(filter(None, names))
+
+
+def _problems(problems: tuple[Problem, ...]) -> list[dict[str, str]]:
+    return [{"place": problem.place, "message": problem.message, "fix": problem.fix} for problem in problems]
