@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import psutil
 
+from exporter.linux import procfs
 from exporter.linux.files import Files
 from exporter.model import catalogue as m
 from exporter.model.device import NODE, Device
@@ -33,17 +34,17 @@ class HostReader:
     device = NODE
 
     def __init__(self, root: Files) -> None:
-        self._proc = root.path + "proc"
+        self._root = root
         self._seconds = dict.fromkeys(CPU_MODES, 0.0)
         warnings.filterwarnings("ignore", ".*memory stats couldn't be determined", RuntimeWarning)
 
     def read(self) -> Iterator[Reading]:
-        psutil.PROCFS_PATH = self._proc
-        for file, readings in (("stat", self._cpu), ("meminfo", self._memory)):
+        for file, readings in zip(FILES, (self._cpu, self._memory), strict=True):
             try:
-                yield from readings()
+                with procfs.under(self._root):
+                    yield from readings()
             except (OSError, LookupError, TypeError, ValueError) as error:
-                report(f"{self._proc}/{file}", describe(error))
+                report(self._root.path + file, describe(error))
 
     def _cpu(self) -> Iterator[Reading]:
         times = psutil.cpu_times()

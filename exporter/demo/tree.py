@@ -40,6 +40,7 @@ def pci_device(
     write(folder, {"class": f"{pci_class:#08x}", "revision": "0x00", "numa_node": 0, "local_cpus": "ff"})
     pcie_link(folder, 32, 16)
     if driver:
+        (root / "sys/bus/pci/drivers" / driver).mkdir(parents=True, exist_ok=True)
         link(folder / "driver", root / "sys/bus/pci/drivers" / driver)
     link(root / "sys/bus/pci/devices" / address, folder)
     return folder

@@ -14,7 +14,7 @@ _POD = re.compile(r"kubepods.*?pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-
 _CONTAINER = re.compile(r"[-/:]([0-9a-f]{64})(?:\.scope)?(?:/|$)", re.MULTILINE)
 _SLURM_JOB = re.compile(r"slurm[^\n]*?/job_([0-9]+)(?:/|$)", re.MULTILINE)
 # Seen from another cgroup namespace, a path starts at the common ancestor, which may be below kubepods.
-_RELATIVE_POD = re.compile(r"/\.\./(?:\w+/)?pod([0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})/")
+_RELATIVE_POD = re.compile(r"/\.\./(?:\w+/)?pod([0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})(?=/)")
 
 
 class Membership(Struct, frozen=True):

@@ -89,6 +89,9 @@ class Supervisor:
             self._readers.add(reader)
         try:
             reader.opening = self.exchange(reader, read=False)
+            # What is known of the device from earlier must not give way to the little that discovery knows.
+            if reader.opening.failure and reader.device is device:
+                raise DeviceError(*reader.opening.failure)
         except BaseException:
             reader.close()
             raise

@@ -120,7 +120,12 @@ class Slot:
         gap = max(FRESH_INTERVALS * self._rules.interval, LONGEST_GAP_SECONDS)
         with problems.collect() as found:
             try:
-                self._gather(readings)
+                reader = self._open()
+                # Opening may take seconds, and a rate must not count them.
+                began = time.monotonic()
+                if reader:
+                    readings.extend(reader.read())
+                    self.device = reader.device
                 values = self._totals.update(readings, began, gap)
                 self._events = {**self._events, **lasting(values)}
                 if found and not values:
@@ -142,7 +147,8 @@ class Slot:
         values = {**self._events, **values} if self._events else values
         return DeviceView(self.device, self._backend_name, State.OK, values, tuple(found.values()), began)
 
-    def _gather(self, readings: list[Reading]) -> None:
+    def _open(self) -> Reader | None:
+        """`None` for a device that turns out to be filtered out."""
         assigned = self._backend, self._found
         if self._opened_as != assigned:
             self._close()
@@ -154,10 +160,7 @@ class Slot:
             self.device = self._reader.device
         if not self._rules.wants(self.device):
             self._close()
-            return
-        for reading in self._reader.read():
-            readings.append(reading)
-        self.device = self._reader.device
+        return self._reader
 
     def _tick(self) -> None:
         if self._lock.acquire(blocking=False):

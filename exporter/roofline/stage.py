@@ -60,6 +60,9 @@ class RooflineStage:
         for partition, now in gather(view.values).items():
             key = view.device.id, partition
             last = remembered.get(key)
+            # Finer evidence, such as GPM's from the second poll on, is not blended with what came before.
+            if last and now.shares.keys() - last.shares.keys():
+                last = None
             shares, throttles = now.shares, dict.fromkeys(now.throttles, 1.0)
             if last:
                 shares = {name: _blend(share, last.shares.get(name, share)) for name, share in shares.items()}

@@ -9,7 +9,7 @@ from functools import cached_property
 import psutil
 
 from exporter.config.schema import Workloads
-from exporter.linux import cgroup
+from exporter.linux import cgroup, procfs
 from exporter.linux.files import Files
 from exporter.text import as_label
 from exporter.workloads.holder import Holder
@@ -41,8 +41,7 @@ class Owners:
         # A pod is known by its own names, so that its rows match the kubelet's.
         if holder.pod or not (self._options.users or self._options.process_names):
             return holder
-        psutil.PROCFS_PATH = self._root.path + "proc"
-        with suppress(psutil.Error, OSError, LookupError, ValueError):
+        with procfs.under(self._root), suppress(psutil.Error, OSError, LookupError, ValueError):
             process = psutil.Process(int(pid))
             if self._options.users:
                 holder = holder._replace(user=process.username())
