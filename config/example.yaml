@@ -1,0 +1,58 @@
+# Every key, with its default. None is required.
+# Check a file with `accel-exporter check-config FILE`; SIGHUP reloads it.
+# A relative path starts at this file's folder.
+
+poll:
+  interval: 5s # 10ms to 1h. A bare number is seconds.
+  timeout: 2s # A device that takes longer is `hung`.
+
+web: # Changing these needs a restart.
+  listen_address: # Default :9455, or 127.0.0.1:9455 with --demo.
+  config_file: # TLS and basic auth; see docs/security.md.
+
+path:
+  rootfs: / # Where the host's /sys, /proc, /dev and /var are. Changing it needs a restart.
+
+log:
+  level: info # debug, info, warn or error
+  format: logfmt # or json
+
+backends:
+  enabled: all # or a list: [amd, furiosa, host, intel, nvidia, tenstorrent]
+  amd:
+    sample_rate: 20 # Samples of the perf blocks per second; 0 turns sampling off.
+    sample_above: 0.05 # A card less busy than this is not sampled.
+    blocks: all # or a list such as [GRBM, SPI, TA]; see docs/amd-blocks.md.
+
+# Shell patterns, matched against the PCI address, vendor, name, model and UUID.
+devices:
+  include: [] # Empty means all.
+  exclude: [] # For example [intel, "0000:c1:*"]
+
+# Shell patterns, matched against family names.
+metrics:
+  include: [] # Empty means all.
+  exclude: [] # For example ["accel_link_*"]
+
+labels: {} # Added to every series, for example {rack: r12}.
+
+compat: [] # dcgm, furiosa; see docs/migrating.md.
+
+workloads:
+  kubelet: true # Ask the kubelet, if the socket's folder exists.
+  kubelet_socket: /var/lib/kubelet/pod-resources/kubelet.sock # Under path.rootfs.
+  processes: true # Find the processes that use each device, and their pods, containers and jobs.
+  process_names: false # Add `process` to workloads outside pods and Slurm jobs.
+  users: false # Add `user` to workloads outside pods.
+  limit: 500 # The most pairs of a workload and a device or partition; each has up to three series.
+
+sidecar:
+  pod: # namespace/name: report only this pod's devices; see docs/deploying.md.
+
+work:
+  directory: # A folder of work meters; see docs/work-meters.md.
+
+roofline:
+  profile: # A file from `accel-exporter calibrate`, published as the host's ceilings.
+  models: {} # Ceilings by model name or pattern, over the built-in ones. For example:
+  #   "AMD Radeon RX 7900*": {peak_tflops: {fp16: 123}, mem_bw_gbs: 960, cores: 96}

@@ -1,0 +1,233 @@
+import contextlib
+import re
+import struct
+import subprocess
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from exporter.backends.amd import firmware, gpu_metrics
+from exporter.demo import tree
+from tests.support import needs
+from tests.support.trees import amd_card
+
+
+def kernel_header():
+    return (needs.kernel() / "include/kgd_pp_interface.h").read_text()
+
+
+def run_c(tmp_path, declarations, body):
+    (tmp_path / "t.c").write_text(
+        "#include <stdio.h>\n#include <stddef.h>\n#include <stdint.h>\n#include <string.h>\n"
+        f"{declarations}\nint main(void) {{ {body} }}"
+    )
+    return subprocess.run(
+        [needs.compile_c(tmp_path / "t.c", tmp_path / "t")], capture_output=True, check=True
+    ).stdout
+
+
+def metrics_declarations():
+    header = kernel_header()
+    sizes = re.findall(r"(?m)^#define (?:NUM_|MAX_).*", header)
+    partitions = re.findall(r"(?ms)^struct amdgpu_xcp_metrics\w* \{.*?^\};", header)
+    return "\n".join(
+        [*sizes, *partitions, header[header.index("struct metrics_table_header {") : header.rindex("#endif")]]
+    )
+
+
+def test_every_version_that_the_kernel_defines_is_decoded():
+    versions = {
+        (int(a), int(b)) for a, b in re.findall(r"struct gpu_metrics_v(\d+)_(\d+) \{", kernel_header())
+    }
+    assert versions == {*gpu_metrics.LAYOUTS, gpu_metrics.SELF_DESCRIBING}
+
+
+def test_every_layout_is_the_kernels_struct_as_a_compiler_lays_it_out(tmp_path):
+    fields = [
+        (version, name, *place)
+        for version, layout in gpu_metrics.LAYOUTS.items()
+        for name, place in layout.items()
+    ]
+    body = "".join(
+        f"{{ struct gpu_metrics_v{major}_{minor} t; "
+        f'printf("%zu %zu %zu\\n", offsetof(typeof(t), {name}), sizeof t.{name}, sizeof t.{name}{"[0]" * (len(code) > 1)}); }}'
+        for (major, minor), name, _, code in fields
+    )
+    lines = run_c(tmp_path, metrics_declarations(), body).decode().splitlines()
+    kernel = {field[:2]: tuple(map(int, line.split())) for field, line in zip(fields, lines, strict=True)}
+    assert {
+        (v, name): (at, struct.calcsize(code), struct.calcsize(code[-1])) for v, name, at, code in fields
+    } == kernel
+
+
+def test_the_self_describing_table_decodes_as_the_kernels_own_macros_build_it(tmp_path):
+    swsmu = needs.kernel() / "pm/swsmu"
+    common, chip = (swsmu / "smu_cmn.h").read_text(), (swsmu / "smu13/smu_v13_0_6_ppt.h").read_text()
+    macros = re.findall(
+        r"(?m)^#define (?:SMU_(?:M|CTYPE|13_0_6_)|DECLARE_SMU_METRICS)(?:.*\\\n)*.*", common + chip
+    )
+    types = "".join(f"typedef uint{n}_t u{n}; typedef int{n}_t s{n};" for n in (8, 16, 32, 64))
+    declarations = "\n".join(
+        [types, "#define __packed __attribute__((packed))", metrics_declarations(), *macros]
+    )
+    names = list(gpu_metrics.ATTRIBUTES.values())
+    body = "struct table t; table_init(&t, 1, 9);"
+    body += "".join(f"memset(&t.{name}, {n + 1}, sizeof t.{name});" for n, name in enumerate(names))
+    data = run_c(
+        tmp_path,
+        f"{declarations}\nDECLARE_SMU_METRICS_CLASS(table, SMU_13_0_6_METRICS_FIELDS)",
+        body + "fwrite(&t, sizeof t, 1, stdout);",
+    )
+    fields = gpu_metrics.decode(data).fields
+    assert {name: {value & 0xFF for value in fields[name]} for name in names} == {
+        name: {n + 1} for n, name in enumerate(names)
+    }
+    assert len(fields["xgmi_read_data_acc"]) == 8
+
+
+def test_the_throttle_reasons_are_the_kernels_bits():
+    header = (needs.kernel() / "pm/swsmu/inc/amdgpu_smu.h").read_text()
+    kinds = {
+        "power": r"PPT\d|SPL|.PPT|SPPT_APU|PPM",
+        "current": r"TDC_(?!CVIP).*|EDC_GFX|APCC",
+        "other": "FIT",
+    }
+    kinds["thermal"] = r"TEMP_(?!CORE).*|VRHOT\d|PROCHOT_GFX"
+    bits = re.findall(r"#define SMU_THROTTLER_(\w+)_BIT\s+(\d+)", header)
+    expected = {
+        kind: sum(1 << int(bit) for name, bit in bits if re.fullmatch(names, name))
+        for kind, names in kinds.items()
+    }
+    assert expected == firmware.THROTTLE_BITS
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "sensors"),
+    [
+        (
+            "rx6900xt",
+            (1, 3),
+            {"temperature_edge": "temp1", "temperature_hotspot": "temp2", "temperature_mem": "temp3"},
+        ),
+        (
+            "rx9070",
+            (1, 3),
+            {"temperature_edge": "temp1", "temperature_hotspot": "temp2", "temperature_mem": "temp3"},
+        ),
+        ("phoenix", (2, 1), {"temperature_gfx": "temp1"}),
+        ("strixpoint", (3, 0), {"temperature_gfx": "temp1"}),
+    ],
+)
+def test_a_captured_table_agrees_with_hwmon(root, name, version, sensors):
+    (card,) = (needs.capture(f"amd/{name}", root) / "sys/bus/pci/devices").iterdir()
+    (hwmon,) = (card / "hwmon").iterdir()
+    table = gpu_metrics.decode((card / "gpu_metrics").read_bytes())
+    assert table.version == version
+    for field, channel in sensors.items():
+        assert (
+            table.one(field) // (1 if version[0] == 1 else 100)
+            == int((hwmon / f"{channel}_input").read_text()) / 1000
+        )
+    if version[0] == 1:
+        assert table.one("average_socket_power") == int((hwmon / "power1_average").read_text()) / 1e6
+
+
+def test_an_energy_counter_stuck_at_zero_gives_way_to_summed_power(root, stepper):
+    needs.capture("amd/rx9070", root)
+    poll = stepper()
+    assert poll()("accel_energy_joules_total") is None
+    before = poll.snapshot.devices[0].read_at
+    assert poll()("accel_energy_joules_total") == pytest.approx(
+        49 * (poll.snapshot.devices[0].read_at - before)
+    )
+
+
+def test_hwmon_wins_over_the_table_and_the_table_fills_its_gaps(root, stepper):
+    fields = {"temperature_edge": 1, "temperature_mem": 66, "temperature_vrmem": 0, "average_socket_power": 2}
+    amd_card(
+        root, gpu_metrics=tree.gpu_metrics((1, 3), fields | {"pcie_link_width": 4, "pcie_link_speed": 80})
+    )
+    metrics = stepper()()
+    assert metrics.by("sensor", "accel_temperature_celsius") == {"chip": 50, "memory": 66}
+    assert metrics("accel_power_watts") == 100
+    assert (metrics("accel_pcie_lanes"), metrics("accel_pcie_transfers_per_second")) == (4, 8e9)
+
+
+@pytest.mark.parametrize(("hotspot", "thermal"), [(109, 1), (55, 0)])
+def test_the_hotspot_bit_counts_only_on_a_hot_card(root, stepper, hotspot, thermal):
+    amd_card(
+        root,
+        gpu_metrics=tree.gpu_metrics(
+            (1, 3), {"temperature_hotspot": hotspot, "indep_throttle_status": 1 << 36 | 1}
+        ),
+    )
+    assert stepper()().by("reason", "accel_throttled") == {
+        "thermal": thermal,
+        "power": 1,
+        "current": 0,
+        "other": 0,
+    }
+
+
+def test_an_instinct_gives_energy_residency_links_and_video(root, stepper):
+    fields = {"energy_accumulator": 1000 << 16, "xgmi_read_data_acc": [5, 7], "xgmi_link_status": [1, 0, 2]}
+    fields |= {"pcie_nak_sent_count_acc": 9, "pcie_replay_count_acc": 4, "xcp_stats[0].vcn_busy": [20, 40]}
+    fields |= {"accumulation_counter": 1000, "ppt_residency_acc": 100, "hbm_thm_residency_acc": 50}
+    card = amd_card(root, pcie_replay_count=0, gpu_metrics=tree.gpu_metrics((1, 7), fields))
+    poll = stepper()
+    metrics = poll()
+    assert metrics("accel_energy_joules_total") == 1000
+    assert metrics.by("link", "accel_link_bytes_total", direction="rx") == {"xgmi0": 5120, "xgmi1": 7168}
+    assert metrics.by("link", "accel_link_up") == {"xgmi0": 1, "xgmi1": 0}
+    assert metrics.by("type", "accel_pcie_errors_total") == {"replay": 4, "nak_sent": 9}
+    assert metrics("accel_video_busy_ratio") == 0.3
+    before = poll.snapshot.devices[0].read_at
+    time.sleep(0.5)
+    tree.write(
+        card,
+        {
+            "gpu_metrics": tree.gpu_metrics(
+                (1, 7), fields | {"accumulation_counter": 2000, "ppt_residency_acc": 350}
+            )
+        },
+    )
+    metrics = poll()
+    assert metrics.by("reason", "accel_throttled") == {"power": 1, "thermal": 0}
+    elapsed = poll.snapshot.devices[0].read_at - before
+    assert metrics("accel_throttled_seconds_total", reason="power") == pytest.approx(elapsed / 4, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("table", "problem"),
+    [
+        (b"\x78\0\x07\x01" + bytes(116), "version 7.1 is not known"),
+        (b"\x78\0\x01\x03" + bytes(20), "cut short"),
+        (b"", "cut short"),
+    ],
+)
+def test_an_unusable_table_costs_only_its_own_readings(root, stepper, table, problem):
+    amd_card(root, gpu_metrics=table)
+    poll = stepper()
+    metrics = poll()
+    assert (metrics("accel_device_up"), metrics("accel_temperature_celsius")) == (1, 50)
+    assert not metrics.find("accel_throttled")
+    assert problem in poll.problems()
+
+
+@given(st.sampled_from([*gpu_metrics.LAYOUTS, (1, 9)]), st.binary(max_size=600), st.integers(0, 700))
+def test_any_bytes_decode_or_are_refused(version, body, size):
+    with contextlib.suppress(ValueError):
+        table = gpu_metrics.decode(struct.pack("<HBB", size, *version) + body)
+        assert table.version == version
+        assert size <= len(body) + 4
+
+
+@given(st.sampled_from(list(gpu_metrics.LAYOUTS)))
+def test_all_ones_is_no_value(version):
+    assert {
+        value
+        for field in gpu_metrics.decode(tree.gpu_metrics(version, {})).fields.values()
+        for value in field
+    } == {None}

@@ -1,0 +1,225 @@
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from exporter.demo import tree
+from tests.support import needs, nvml
+from tests.support.metrics import Metrics
+from tests.support.nvml import MIB
+from tests.support.running import Process, eventually, free_port, get, once
+
+# nvidia-smi's field, and the series that has the same quantity, with how many of our units make one of its.
+SMI = {
+    "utilization.gpu": ("accel_utilization_ratio", {}, 0.01),
+    "utilization.memory": ("accel_memory_busy_ratio", {}, 0.01),
+    "utilization.encoder": ("accel_video_busy_ratio", {"engine": "encoder"}, 0.01),
+    "utilization.decoder": ("accel_video_busy_ratio", {"engine": "decoder"}, 0.01),
+    "memory.total": ("accel_memory_total_bytes", {}, MIB),
+    "memory.used": ("accel_memory_used_bytes", {}, MIB),
+    "memory.reserved": ("accel_memory_reserved_bytes", {}, MIB),
+    "temperature.gpu": ("accel_temperature_celsius", {"sensor": "chip"}, 1),
+    "temperature.memory": ("accel_temperature_celsius", {"sensor": "memory"}, 1),
+    "power.draw": ("accel_power_watts", {}, 1),
+    "enforced.power.limit": ("accel_power_limit_watts", {}, 1),
+    "clocks.current.sm": ("accel_clock_hertz", {"domain": "core"}, 1e6),
+    "clocks.current.memory": ("accel_clock_hertz", {"domain": "memory"}, 1e6),
+    "clocks.current.video": ("accel_clock_hertz", {"domain": "video"}, 1e6),
+    "fan.speed": ("accel_fan_duty_ratio", {}, 0.01),
+    "pcie.link.width.current": ("accel_pcie_lanes", {}, 1),
+    "ecc.errors.corrected.volatile.total": ("accel_ecc_errors_total", {"type": "corrected"}, 1),
+    "ecc.errors.uncorrected.volatile.total": ("accel_ecc_errors_total", {"type": "uncorrected"}, 1),
+    "remapped_rows.correctable": ("accel_nvidia_remapped_rows", {"type": "corrected"}, 1),
+    "clocks_event_reasons_counters.sw_power_cap": (
+        "accel_throttled_seconds_total",
+        {"reason": "power"},
+        1e-6,
+    ),
+}
+
+
+@pytest.mark.parametrize("phase", ["idle", "load"])
+@pytest.mark.parametrize("machine", ["h100", "h200-mig", "rtx4080-super"])
+def test_a_captured_machine_gives_what_nvidia_smi_printed(gpus, stepper, machine, phase):
+    printed, instances = nvml.nvidia_smi(machine, phase)
+    gpus.set(driver=printed["driver_version"])
+    gpus.add(nvml.from_smi(printed, instances), printed["pci.bus_id"][4:].lower())
+    metrics = stepper()()
+    for field, (family, labels, unit) in SMI.items():
+        expected = pytest.approx(float(printed[field]) * unit) if field in printed else None
+        assert metrics(family, partition="", **labels) == expected, field
+    info = metrics.labels("accel_device_info")
+    assert (info["model"], info["driver_version"], info.get("serial")) == (
+        printed["name"],
+        printed["driver_version"],
+        printed.get("serial"),
+    )
+    assert metrics("accel_throttled", reason="power") == (
+        printed["clocks_event_reasons.sw_power_cap"] == "Active"
+    )
+    used = metrics.by("partition", "accel_memory_used_bytes")
+    assert used.keys() - {""} == {str(instance[0]) for instance in instances}
+    assert all(used[str(number)] == mebibytes * MIB for number, mebibytes, *_ in instances)
+
+
+def test_with_mig_device_quantities_stand_once_and_shared_memory_is_counted_once(gpus, stepper):
+    gpus.add(nvml.from_smi(*nvml.nvidia_smi("h200-mig", "load")))
+    metrics = stepper()()
+    assert len(metrics.find("accel_power_watts")) == 1
+    profiles = {s.labels["partition"]: s.labels["profile"] for s in metrics.find("accel_partition_info")}
+    assert profiles == {"2": "3g.71gb", "3": "2g.35gb", "9": "1g.18gb", "10": "1g.18gb"}
+    assert (
+        sum(used for part, used in metrics.by("partition", "accel_memory_used_bytes").items() if part)
+        == 16960 * MIB
+    )
+    assert metrics("accel_roofline_memory_bytes_per_second", partition="2") == 2400e9
+    assert metrics("accel_roofline_peak_flops", partition="9", precision="bf16") == pytest.approx(
+        989e12 * 16 / 132
+    )
+
+
+def test_mig_instances_are_found_again_when_they_change(gpus, stepper):
+    gpus.add()
+    poll = stepper()
+    assert poll()("accel_utilization_ratio") == 0.97
+    gpus.set(0, **nvml.mig(0, 1) | nvml.mig(1, 5), **{"gi5.gpm1": 50, "gi5.gpm5": 20})
+    metrics = poll.until(lambda metrics: metrics("accel_pipe_active_ratio", partition="5"))
+    assert list(metrics.by("partition", "accel_partition_info")) == ["1", "5"]
+    assert metrics.by("partition", "accel_utilization_ratio") == {"5": 0.5}
+    gpus.set(0, **nvml.mig(0, 2, "3g.40gb"), **{"mig1.uuid": None})
+    assert poll().labels("accel_partition_info").items() >= {("partition", "2"), ("profile", "3g.40gb")}
+    gpus.set(0, mig=0, utilization=12)
+    metrics = poll()
+    assert (metrics.find("accel_partition_info"), metrics("accel_utilization_ratio")) == ([], 0.12)
+
+
+def test_gpm_links_and_identity(root, gpus):
+    address = gpus.add(
+        **nvml.NVLINK | {"field138": 3, "field139": 5, "field269": 2 * 10**9, "field270": 10**9}
+    )
+    metrics = once(root)
+    assert metrics.by("pipe", "accel_pipe_active_ratio") == {
+        "tensor": 0.78,
+        "fp64": 0,
+        "fp32": 0.06,
+        "fp16": 0.01,
+    }
+    names = (
+        "nvidia_sm_active_ratio",
+        "nvidia_sm_occupancy_ratio",
+        "memory_bandwidth_ratio",
+        "pcie_transfers_per_second",
+    )
+    assert [metrics(f"accel_{name}") for name in names] == [0.93, 0.41, 0.33, 32e9]
+    assert metrics.by("direction", "accel_pcie_throughput_bytes_per_second") == {
+        "tx": 100 * MIB,
+        "rx": 300 * MIB,
+    }
+    assert metrics.by("direction", "accel_link_bytes_total", link="nvlink1") == {"tx": 3072, "rx": 5120}
+    assert metrics.by("type", "accel_link_errors_total") == {"crc": 3, "replay": 0}
+    assert metrics("accel_throttled_seconds_total", reason="thermal") == 3
+    assert metrics.labels("accel_device_info").items() >= {
+        ("device", address),
+        ("name", "nvidia7"),
+        ("architecture", "hopper"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("reasons", "expected"), [(0x1, set()), (0x4, {"power"}), (0x48, {"thermal"}), (0x88, {"hardware"})]
+)
+def test_throttle_reasons_use_the_shared_words_and_idleness_is_not_one(gpus, stepper, reasons, expected):
+    gpus.add(reasons=reasons)
+    assert {
+        reason for reason, active in stepper()().by("reason", "accel_throttled").items() if active
+    } == expected
+
+
+def test_a_pcie_byte_counter_is_believed_only_beyond_32_bits(gpus, stepper):
+    gpus.add(gpm=0, field197=3_020_371_496, field198=5 * 2**32)
+    assert stepper()().by("direction", "accel_pcie_bytes_total") == {"rx": 5 * 2**32}
+
+
+def test_what_is_unsupported_is_asked_once_and_no_call_sleeps(root, gpus, stepper):
+    gpus.add(encoder=None, field82=None, clock3=None, gpm=None)
+    gpus.set(log=root / "unsupported")
+    poll = stepper()
+    for _ in range(4):
+        poll()
+    asked = Counter((root / "unsupported").read_text().split())
+    assert {"gpu0.encoder", "gpu0.field82", "gpu0.clock3", "gpu0.gpm"} <= asked.keys()
+    assert set(asked.values()) == {1}
+    assert "gpu0.sleeping_call" not in asked
+
+
+def test_an_old_driver_that_lacks_whole_functions(gpus, stepper, tmp_path, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml.build(tmp_path, "-DOLD_DRIVER")))
+    gpus.add(reasons=4)
+    metrics = stepper()()
+    assert (
+        metrics("accel_temperature_celsius", sensor="chip"),
+        metrics("accel_throttled", reason="power"),
+    ) == (61, 1)
+    assert (metrics("accel_memory_used_bytes"), metrics("accel_memory_reserved_bytes")) == (40479 * MIB, None)
+
+
+def test_xids_are_counted_by_code_and_outlast_the_gpu(gpus, stepper):
+    address = gpus.add()
+    poll = stepper()
+    assert not poll().find("accel_nvidia_xid_errors_total")
+    gpus.set(0, xid0=13, xid1=13)
+    assert poll().by("code", "accel_nvidia_xid_errors_total") == {"13": 2}
+    gpus.set(0, xid2=79, fault="lost")
+    for metrics in (poll(), poll()):
+        assert (metrics.state(address), metrics("accel_nvidia_last_xid")) == ("lost", 79)
+        assert metrics.by("code", "accel_nvidia_xid_errors_total") == {"13": 2, "79": 1}
+
+
+def test_without_a_pci_bus_the_driver_lists_the_gpus(root, gpus, stepper):
+    address = gpus.add()
+    (root / "sys/bus/pci/devices" / address).unlink()
+    tree.write(root, {f"proc/driver/nvidia/gpus/{address}/information": ""})
+    assert stepper()()("accel_power_watts", device=address) == 612.5
+
+
+def test_nvitop_exporter_agrees_on_the_same_stand_in(root, gpus, own, tmp_path):
+    needs.module("nvitop_exporter")
+    gpus.add(fans=1, fan0=45)
+    port = free_port()
+    own(
+        Process(
+            [
+                Path(sys.executable).with_name("nvitop-exporter"),
+                "-B",
+                "127.0.0.1",
+                "-p",
+                port,
+                "--interval",
+                "0.5",
+            ],
+            tmp_path / "peer.log",
+        )
+    )
+    eventually(lambda: b"gpu_fan_speed_Percentage{" in get(f"http://127.0.0.1:{port}/metrics")[2])
+    time.sleep(0.1)
+    theirs, ours = Metrics(get(f"http://127.0.0.1:{port}/metrics")[2].decode()), once(root)
+    shared = {
+        "gpu_utilization_Percentage": "utilization.gpu",
+        "gpu_memory_utilization_Percentage": "utilization.memory",
+        "gpu_encoder_utilization_Percentage": "utilization.encoder",
+        "gpu_decoder_utilization_Percentage": "utilization.decoder",
+        "gpu_memory_total_MiB": "memory.total",
+        "gpu_memory_used_MiB": "memory.used",
+        "gpu_clock_sm_MHz": "clocks.current.sm",
+        "gpu_clock_memory_MHz": "clocks.current.memory",
+        "gpu_clock_video_MHz": "clocks.current.video",
+        "gpu_power_usage_W": "power.draw",
+        "gpu_power_limit_W": "enforced.power.limit",
+        "gpu_temperature_C": "temperature.gpu",
+        "gpu_fan_speed_Percentage": "fan.speed",
+    }
+    for name, field in shared.items():
+        family, labels, unit = SMI[field]
+        assert ours(family, **labels) == pytest.approx(theirs(name) * unit), name

@@ -1,0 +1,100 @@
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from exporter.backends import tenstorrent
+from exporter.demo import tree
+from exporter.polling.wrapping import WrappingCounters
+from tests.support.trees import A
+
+INTO_DEVICE, TO_HOST = (
+    "pcie_perf_counters/mst_posted_wr_data_word_sent0",
+    "pcie_perf_counters/mst_rd_data_word_received1",
+)
+
+
+def test_a_blackhole_gives_its_sensors_and_neither_utilization_nor_memory(root, stepper):
+    tree.Tenstorrent(root, 3, A, "p150a").sense(61.5, 80)
+    metrics = stepper()()
+    info = metrics.labels("accel_device_info")
+    assert [info[key] for key in ("name", "model", "architecture", "firmware_version")] == [
+        "tenstorrent3",
+        "p150a",
+        "blackhole",
+        "19.4.0.0",
+    ]
+    assert metrics.by("domain", "accel_clock_hertz") == {"core": 1350e6, "axi": 900e6, "arc": 540e6}
+    names = (
+        "temperature_celsius",
+        "power_watts",
+        "voltage_volts",
+        "current_amperes",
+        "fan_speed_rpm",
+        "tenstorrent_thermal_trips_total",
+    )
+    assert [metrics(f"accel_{name}") for name in names] == [61.5, 80, 0.8, 100, 1900, 0]
+    assert not {"accel_utilization_ratio", "accel_memory_used_bytes"} & metrics.readings(A)
+
+
+@pytest.mark.parametrize(("model", "flit"), [("n150", 32), ("p150a", 64)])
+def test_traffic_survives_a_wrap_a_failed_read_and_a_reset(root, stepper, model, flit):
+    card = tree.Tenstorrent(root, 0, A, model)
+    poll = stepper()
+
+    def flits(into_device, to_host):
+        # Replaced together, so that no tick sees half of a reset.
+        with poll.engine._poller._runners["tenstorrent"].slots["tenstorrent", A]._lock:
+            tree.write(card.own, {INTO_DEVICE: into_device, TO_HOST: to_host})
+        return {way: total / flit for way, total in poll().by("direction", "accel_pcie_bytes_total").items()}
+
+    tree.write(card.own, {INTO_DEVICE: 2**32 - 100, TO_HOST: 5000})
+    poll()
+    assert flits(50, 6000) == {"rx": 150, "tx": 1000}
+    assert flits(2**32 - 1, 6000) == {"tx": 1000}
+    assert flits(2**32 - 10, 7000)["tx"] == 2000
+    before = poll()("accel_pcie_bytes_total", direction="rx") / flit
+    # By itself the first fall could be a wrap; the second shows the reset.
+    assert flits(7, 3) == {"rx": before + 7, "tx": 2003}
+
+
+def test_wraps_between_two_polls_are_counted_by_the_faster_tick(root, stepper):
+    card = tree.Tenstorrent(root, 0, A, "n150")
+    poll = stepper()
+    poll()
+
+    began = time.monotonic()
+    while (elapsed := time.monotonic() - began) < 5:
+        flits = round(elapsed * 0.9e9)
+        tree.write(card.own, {INTO_DEVICE: flits % 2**32, "tt_heartbeat": 2 + round(elapsed * 10)})
+        time.sleep(0.005)
+    assert flits > 2**32
+    assert poll()("accel_pcie_bytes_total", direction="rx") == 32 * flits
+
+
+@given(
+    st.integers(0, 2**32 - 1),
+    st.lists(st.tuples(st.floats(0.01, 1), st.floats(0, 1) | st.just(1)), max_size=60),
+    st.sampled_from([1e9, 1.35e9]),
+)
+def test_totals_are_exact_across_wraps_up_to_full_link_speed(start, steps, fastest):
+    counters = WrappingCounters(32, fastest)
+    counters.gains({"a": start}, 0)
+    now = true = counted = 0
+    for seconds, load in steps:
+        now += seconds
+        true += int(seconds * load * fastest)
+        counted += counters.gains({"a": (start + true) % 2**32}, now)["a"]
+    assert counted == true
+
+
+def test_a_heartbeat_that_stops_is_hung_until_it_beats_again(root, stepper, monkeypatch):
+    monkeypatch.setattr(tenstorrent, "HEARTBEAT_SECONDS", 0.3)
+    card = tree.Tenstorrent(root, 0, A, "n150")
+    poll = stepper()
+    assert poll().state(A) == "ok"
+    assert not poll.until(lambda metrics: metrics.state(A) == "hung").readings(A)
+    assert poll().state(A) == "hung"
+    tree.write(card.own, {"tt_heartbeat": 2})
+    assert poll().state(A) == "ok"

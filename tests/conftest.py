@@ -1,0 +1,92 @@
+import itertools
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import settings
+
+from tests.support import nvml, running, trees
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+for name in [name for name in os.environ if name.startswith("ACCEL_EXPORTER_")]:
+    del os.environ[name]
+
+
+@pytest.fixture
+def root():
+    """An empty --path.rootfs, with a path short enough for a Unix socket inside it."""
+    folder = Path(tempfile.mkdtemp(prefix="root"))
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def own(root):
+    """Closes what it is given when the test ends."""
+    with ExitStack() as stack:
+        yield lambda thing: stack.enter_context(closing(thing))
+
+
+@pytest.fixture
+def config_file(tmp_path):
+    def write(**config):
+        draft = tmp_path / "draft"
+        draft.write_text(yaml.safe_dump(config))
+        return draft.replace(tmp_path / "config.yaml")
+
+    return write
+
+
+@pytest.fixture
+def stepper(root, own, config_file):
+    return lambda **config: own(running.Stepper(root, config_file(**config)))
+
+
+@pytest.fixture
+def daemon(root, own, tmp_path):
+    numbers = itertools.count()
+
+    def start(*arguments, interval="100ms", **options):
+        flags = () if "--demo" in arguments else ("--path.rootfs", root)
+        flags += ("--poll.interval", interval) if interval else ()
+        return own(running.Daemon(tmp_path / f"daemon{next(numbers)}.log", *flags, *arguments, **options))
+
+    return start
+
+
+@pytest.fixture
+def prometheus(own, tmp_path):
+    return lambda *daemons, **options: own(running.Prometheus(tmp_path, *daemons, **options))
+
+
+@pytest.fixture
+def kubelet(root, own):
+    from tests.support.kubelet import Kubelet
+
+    return own(Kubelet(root))
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    return nvml.build(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def gpus(root, nvml_library, monkeypatch):
+    """An NVML scenario, which every process that the test starts will see."""
+    scenario = nvml.Scenario(root, nvml_library)
+    for name, value in scenario.environment.items():
+        monkeypatch.setenv(name, value)
+    return scenario
+
+
+@pytest.fixture(scope="session")
+def shim(tmp_path_factory):
+    """The environment of a process whose amdgpu ioctls the shim answers."""
+    return {**os.environ, "LD_PRELOAD": trees.build_shim(tmp_path_factory.mktemp("shim"))}

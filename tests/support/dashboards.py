@@ -1,0 +1,37 @@
+"""Runs a Grafana dashboard's queries as Grafana would."""
+
+import json
+import re
+
+from tests.support.running import eventually
+
+
+def walk(node):
+    if isinstance(node, dict):
+        yield node
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from walk(child)
+
+
+def run_queries(server, dashboard):
+    """Sets each variable to all of its values, and returns how many queries gave data. Each one must."""
+    values = {"__rate_interval": "10s", "__interval": "1s", "__range": "1m", "__range_s": "60"}
+
+    def answer(expression):
+        filled = re.sub(r"\$\{?(\w+)\}?", lambda match: values.get(match[1], match[0]), expression)
+        try:
+            return eventually(lambda: [row for row in server.query(filled) if row["value"][1] != "NaN"], 20)
+        except AssertionError as error:
+            raise AssertionError(f"no data from {filled}: {error}") from None
+
+    variables = [variable for variable in dashboard["templating"]["list"] if variable["type"] == "query"]
+    for variable in variables:
+        query = variable["query"] if isinstance(variable["query"], str) else variable["query"]["query"]
+        selector, label = re.fullmatch(r"label_values\((.*),\s*(\w+)\)", query).groups()
+        found = {row["metric"][label] for row in answer(selector) if label in row["metric"]}
+        assert found, query
+        values[variable["name"]] = (
+            variable.get("allValue") or json.dumps("|".join(map(re.escape, found)))[1:-1]
+        )
+    expressions = [node["expr"] for node in walk(dashboard["panels"]) if "expr" in node]
+    return len(variables) + sum(bool(answer(expression)) for expression in expressions)

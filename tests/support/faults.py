@@ -1,0 +1,232 @@
+"""A mixed node under a seeded schedule of faults, and what must hold of every scrape throughout."""
+
+import contextlib
+import gzip
+import os
+import random
+import signal
+import subprocess
+import threading
+import time
+
+import psutil
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
+
+from exporter.demo import tree
+from tests.support import needs, nvml
+from tests.support.kubelet import Kubelet, pod
+from tests.support.running import COMMAND, eventually, free_port, get
+from tests.support.trees import A, B, C, amd_card, block, remove_from_bus
+
+HEALTHY, VICTIM, NPU, CHIP = A, B, C, "0000:0d:00.0"
+# Steps the wall clock by the number of seconds in the file that CLOCK_OFFSET names.
+CLOCK_SHIM = r"""
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+int clock_gettime(clockid_t clock, struct timespec *now) {
+    int result = syscall(SYS_clock_gettime, clock, now);
+    char text[32] = "";
+    int fd = clock == CLOCK_REALTIME ? open(getenv("CLOCK_OFFSET"), O_RDONLY) : -1;
+    if (fd >= 0 && read(fd, text, 31) > 0) now->tv_sec += atol(text);
+    if (fd >= 0) close(fd);
+    return result;
+}
+"""
+
+
+class Rig:
+    """The cards' memory-used files hold the time at which they were written, so a reading shows its age."""
+
+    def __init__(self, root, library, interval, seed):
+        self.root, self.interval, self._dice = root, interval, random.Random(seed)
+        self._cards = {HEALTHY: amd_card(root), VICTIM: amd_card(root, VICTIM, 1, pcie_replay_count=0)}
+        self._npu = tree.Rngd(root, 0, NPU)
+        self._npu.allocate({range(4): 1 << 30})
+        self._chip = tree.Tenstorrent(root, 0, CHIP, "n150")
+        self._gpus = nvml.Scenario(root, library)
+        self._gpus.add()
+        self._gpus.add()
+        self._kubelet = Kubelet(root)
+        self._kubelet.pods = [pod("steady", HEALTHY)]
+        self._counting_from = time.monotonic()
+        self._stop, self._files = threading.Event(), threading.Lock()
+        self._frozen = set()
+        self._write()
+        self._writer = threading.Thread(target=self._keep_writing, daemon=True)
+        self._writer.start()
+        self._configure("one")
+        tree.write(root, {"clock": 0, "clock.c": CLOCK_SHIM})
+        clock = needs.compile_c(root / "clock.c", root / "clock.so", "-shared", "-fPIC")
+        environment = {
+            **os.environ,
+            **self._gpus.environment,
+            "LD_PRELOAD": str(clock),
+            "CLOCK_OFFSET": str(root / "clock"),
+        }
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        flags = (
+            f"--path.rootfs={root}",
+            f"--config.file={root}/config.yaml",
+            f"--web.listen-address=127.0.0.1:{self.port}",
+        )
+        self.process = subprocess.Popen([COMMAND, *flags], env=environment, stderr=subprocess.PIPE)
+        self.ps = psutil.Process(self.process.pid)
+        eventually(lambda: get(f"{self.url}/-/ready")[0] == 200)
+        # The log pipe is closed for the whole run.
+        self.process.stderr.close()
+
+    def close(self):
+        self._stop.set()
+        self._writer.join()
+        self.process.terminate()
+        self.process.wait(10)
+        self._kubelet.close()
+
+    def _keep_writing(self):
+        while not self._stop.wait(0.02):
+            with self._files:
+                self._write()
+
+    def _write(self):
+        now = time.monotonic()
+        ticks = round((now - self._counting_from) * 0.9e9)
+        for address, card in self._cards.items():
+            if address not in self._frozen:
+                tree.write(card, {"mem_info_vram_used": round(now * 1000), "pcie_replay_count": ticks})
+        self._npu.count(0, ticks, ticks // 2)
+        tree.write(
+            self._chip.own,
+            {"tt_heartbeat": ticks >> 20, "pcie_perf_counters/slv_rd_data_word_sent0": ticks % 2**32},
+        )
+
+    def _configure(self, variant):
+        options = f"backends: {{amd: {{sample_rate: {len(variant)}}}}}"
+        tree.write(
+            self.root, {"config.yaml": f"poll: {{interval: {self.interval}, timeout: 0.5}}\n{options}"}
+        )
+
+    def schedule(self):
+        """Every kind of fault in a shuffled order, for ever. Each is a context that holds while it lasts."""
+        kinds = [
+            contextlib.contextmanager(getattr(self, name)) for name in dir(self) if name.startswith("_fault_")
+        ]
+        while True:
+            yield from self._dice.sample(kinds, len(kinds))
+
+    def _spoil(self, how):
+        path = self._cards[VICTIM] / "mem_info_vram_used"
+        with self._files:
+            self._frozen.add(VICTIM)
+        undo = how(path)
+        yield
+        if callable(undo):
+            undo()
+        self._frozen.clear()
+
+    def _fault_file_blocks(self):
+        yield from self._spoil(block)
+
+    def _fault_file_vanishes(self):
+        yield from self._spoil(lambda path: path.unlink())
+
+    def _fault_file_fails(self):
+        yield from self._spoil(lambda path: (path.unlink(), path.mkdir()) and path.rmdir)
+
+    def _fault_file_holds_garbage(self):
+        yield from self._spoil(
+            lambda path: tree.write(path.parent, {path.name: b"?" + self._dice.randbytes(40)})
+        )
+
+    def _fault_device_leaves(self):
+        restore = remove_from_bus(self.root, self._dice.choice((VICTIM, NPU, CHIP)))
+        yield
+        restore()
+
+    def _fault_counters_restart(self):
+        self._counting_from = time.monotonic() - 0.001
+        self._gpus.set(epoch=self._counting_from)
+        yield
+
+    def _signal_child(self, how):
+        for child in self.ps.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.send_signal(how)
+        yield
+
+    def _fault_child_is_killed(self):
+        yield from self._signal_child(signal.SIGKILL)
+
+    def _fault_child_is_stopped(self):
+        yield from self._signal_child(signal.SIGSTOP)
+
+    def _fault_kubelet_goes(self):
+        self._kubelet.close()
+        yield
+        self._kubelet.start()
+
+    def _fault_wall_clock_jumps(self):
+        tree.write(self.root, {"clock": self._dice.choice((-1, 1)) * 86400})
+        yield
+        tree.write(self.root, {"clock": 0})
+
+    def _fault_good_reload(self):
+        self._configure("x" * self._dice.randint(1, 9))
+        self.process.send_signal(signal.SIGHUP)
+        yield
+
+    def _fault_bad_reload(self):
+        tree.write(self.root, {"config.yaml": "poll: ["})
+        self.process.send_signal(signal.SIGHUP)
+        yield
+
+
+class Witness:
+    """Scrapes, and raises as soon as a promise is broken."""
+
+    # The files are written every 20 ms, by a thread that a busy machine may hold up.
+    SLACK_SECONDS = 0.5
+
+    def __init__(self, rig):
+        self._rig = rig
+        self._totals = {}
+        self.scrapes = self.without_healthy = self.polls = 0
+        self.states = set()
+
+    def look(self):
+        asked = time.monotonic()
+        status, _, body = get(
+            f"{self._rig.url}/metrics", {"Accept": "application/openmetrics-text", "Accept-Encoding": "gzip"}
+        )
+        assert status == 200
+        fresh = set()
+        for family in text_string_to_metric_families(gzip.decompress(body).decode()):
+            for name, labels, value, *_ in family.samples:
+                if family.type == "counter":
+                    key = name, frozenset(labels.items())
+                    assert value >= self._totals.get(key, 0), (
+                        f"{name}{labels} fell from {self._totals[key]} to {value}"
+                    )
+                    self._totals[key] = value
+                if name == "accel_memory_used_bytes" and labels["vendor"] == "amd":
+                    age = asked - value / 1000
+                    assert age <= 3 * self._rig.interval + self.SLACK_SECONDS, (
+                        f"a reading of {labels} is {age:.2f} s old"
+                    )
+                    fresh.add(labels["device"])
+                elif name == "accel_device_state" and value:
+                    self.states.add(labels["state"])
+                    assert labels["state"] == "ok" or labels["device"] != HEALTHY
+                elif name == "accel_exporter_polls_total":
+                    self.polls = value
+        self.scrapes += 1
+        self.without_healthy += HEALTHY not in fresh
+
+    def watch(self, seconds):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            self.look()

@@ -1,0 +1,46 @@
+"""An exposition, parsed by prometheus-client, to ask questions of."""
+
+from prometheus_client.parser import text_string_to_metric_families
+
+
+class Metrics:
+    def __init__(self, text):
+        self.text = text
+        # Without its TYPE line the parser leaves a counter's name as it was sent.
+        bare = "\n".join(line for line in text.split("\n") if not line.startswith("#"))
+        self.samples = [
+            sample for family in text_string_to_metric_families(bare) for sample in family.samples
+        ]
+        keys = {(sample.name, tuple(sorted(sample.labels.items()))) for sample in self.samples}
+        assert len(keys) == len(self.samples), "a series appears twice"
+
+    def find(self, family, /, **labels):
+        """A label given as "" must be absent."""
+        return [
+            sample
+            for sample in self.samples
+            if sample.name == family
+            and all(sample.labels.get(key, "") == value for key, value in labels.items())
+        ]
+
+    def __call__(self, family, /, **labels):
+        """The value of the one matching series, or None."""
+        found = self.find(family, **labels)
+        assert len(found) <= 1, found
+        return found[0].value if found else None
+
+    def by(self, label, family, /, **labels):
+        return {sample.labels.get(label, ""): sample.value for sample in self.find(family, **labels)}
+
+    def labels(self, family, /, **labels):
+        (sample,) = self.find(family, **labels)
+        return sample.labels
+
+    def state(self, device):
+        states = self.by("state", "accel_device_state", device=device)
+        return next((state for state, value in states.items() if value), None)
+
+    def readings(self, device):
+        """The names of a device's series, apart from its identity and state."""
+        names = {sample.name for sample in self.samples if sample.labels.get("device") == device}
+        return names - {"accel_device_info", "accel_device_state", "accel_device_up", "accel_partition_info"}

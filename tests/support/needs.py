@@ -1,0 +1,56 @@
+"""Things that a test needs and a fresh machine lacks. Without one it skips, and in CI it fails."""
+
+import importlib
+import os
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+
+PROJECT = Path(__file__).resolve().parents[2]
+CAPTURES = PROJECT.parent / "shared/captures"
+# Where .ci/install puts what has no Debian package.
+CACHE = Path.home() / ".cache/accel-exporter"
+
+
+def missing(what):
+    if os.environ.get("CI"):
+        pytest.fail(f"CI needs {what}")
+    pytest.skip(f"needs {what}")
+
+
+def program(name):
+    return shutil.which(name, path=f"{os.environ['PATH']}:{CACHE}/k8s/bin") or missing(name)
+
+
+def module(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        missing(f"the Python package {name}")
+
+
+def path(file, what=None):
+    return Path(file) if Path(file).exists() else missing(what or file)
+
+
+def capture_file(name):
+    return path(CAPTURES / name, f"the capture {name} in ../shared/captures")
+
+
+def capture(name, folder):
+    with tarfile.open(capture_file(f"{name}.tar.gz")) as archive:
+        archive.extraction_filter = getattr(tarfile, "tar_filter", None)
+        archive.extractall(folder)
+    return folder
+
+
+def kernel():
+    return path(CACHE / "linux/drivers/gpu/drm/amd", "the kernel's amdgpu source; .ci/install unpacks it")
+
+
+def compile_c(source, output, *flags):
+    subprocess.run([program("cc"), "-O2", "-Wall", "-o", output, source, *flags], check=True)
+    return output

@@ -1,0 +1,84 @@
+"""Small driver trees. `exporter.demo.tree` has the Furiosa and Tenstorrent ones."""
+
+import os
+import struct
+from contextlib import suppress
+
+from exporter.demo import tree
+from tests.support import needs
+
+A, B, C = "0000:0a:00.0", "0000:0b:00.0", "0000:0c:00.0"
+
+
+def amd_card(root, address=A, number=0, gc=None, **files):
+    folder = tree.pci_device(root, address, 0x1002, 0x73BF, "amdgpu", 0x030000)
+    tree.drm_nodes(root, folder, number)
+    usual = {"product_name": "Test Radeon", "gpu_busy_percent": 3, "mem_info_vram_used": 1 << 30}
+    tree.write(folder, usual | {"mem_info_vram_total": 16 << 30} | files)
+    tree.hwmon(folder, temp1_label="edge", temp1_input=50_000 + 1000 * number, power1_average=100_000_000)
+    if gc:
+        tree.write(folder / "ip_discovery/die/0/GC/0", {"major": gc[0], "minor": gc[1]})
+    return folder
+
+
+def kfd_partitions(root, address, count, first_minor=128):
+    """An MI300X split into `count` partitions, with the platform devices of all but the first."""
+    for number in range(count):
+        facts = {
+            "simd_count": 1216 // count,
+            "simd_per_cu": 4,
+            "gfx_target_version": 90402,
+            "location_id": int(address[5:7], 16) << 8 | number,
+            "drm_render_minor": first_minor + number,
+            "unique_id": 12345678901234567890,
+            "num_xcc": 8 // count,
+        }
+        node = root / f"sys/class/kfd/kfd/topology/nodes/{number + 2}"
+        tree.write(
+            node, {"properties": "\n".join(f"{k} {v}" for k, v in facts.items()), "gpu_id": 7000 + number}
+        )
+        if number:
+            tree.write(
+                root,
+                {f"sys/devices/platform/amdgpu_xcp_{number - 1}/drm/renderD{first_minor + number}/dev": 0},
+            )
+
+
+def remove_from_bus(root, address):
+    link = root / "sys/bus/pci/devices" / address
+    target = link.resolve()
+    link.unlink()
+    return lambda: tree.link(link, target)
+
+
+def block(path):
+    """Makes reading a file block for ever. Returns what ends that."""
+    content = path.read_bytes()
+    draft = path.with_name(".fifo")
+    os.mkfifo(draft)
+    draft.replace(path)
+
+    def release():
+        held = os.open(path, os.O_RDWR)
+        tree.write(path.parent, {path.name: content})
+        with suppress(OSError):
+            os.write(held, content)
+        os.close(held)
+
+    return release
+
+
+SHIM_REGISTERS = ("STATUS2", "STATUS", "SE0", "SE1", "SE2", "SE3")
+
+
+def shim_card(root, number, duties, *, family=145, engines=4, graphics=True, errno=0, period=0.000997):
+    """Scripts a render node for amdgpu_shim.c. `duties` maps (register, bit) to a share of time."""
+    table = [round(1000 * duties.get((name, bit), 0)) for name in SHIM_REGISTERS for bit in range(32)]
+    with open(root / f"dev/dri/renderD{128 + number}", "r+b") as node:
+        node.write(struct.pack("=5I192H", family, engines, graphics, errno, round(period * 1e9), *table))
+
+
+def build_shim(folder):
+    header = needs.path("/usr/include/libdrm/amdgpu_drm.h", "libdrm-dev")
+    source = needs.PROJECT / "tests/support/amdgpu_shim.c"
+    return str(needs.compile_c(source, folder / "shim.so", "-shared", "-fPIC", f"-I{header.parent}"))

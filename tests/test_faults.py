@@ -1,0 +1,38 @@
+import itertools
+import os
+
+from tests.support.faults import Rig, Witness
+from tests.support.running import COMMAND, Process, eventually, free_port, get
+from tests.support.trees import amd_card
+
+
+def test_every_scrape_keeps_the_promises_under_each_kind_of_fault(root, nvml_library, own):
+    rig = own(Rig(root, nvml_library, interval=0.25, seed=1))
+    witness = Witness(rig)
+    for fault in itertools.islice(rig.schedule(), 12):
+        with fault():
+            witness.watch(1.2)
+        witness.watch(0.3)
+    assert witness.states >= {"ok", "hung", "lost"}
+    assert witness.without_healthy == 0
+    assert witness.polls > 50
+    assert get(f"{rig.url}/-/healthy")[0] == 200
+
+
+def test_a_log_pipe_that_nobody_reads_stops_no_poll(root, tmp_path, own):
+    amd_card(root)
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    os.write(writer, bytes(1 << 20))
+    os.set_blocking(writer, True)
+    address = f"127.0.0.1:{free_port()}"
+    exporter = own(
+        Process(
+            [COMMAND, "--path.rootfs", root, "--web.listen-address", address], tmp_path / "log", stderr=writer
+        )
+    )
+    assert eventually(lambda: b"accel_power_watts{" in get(f"http://{address}/metrics")[2])
+    exporter.process.terminate()
+    assert exporter.process.wait(10) == 0
+    os.close(reader)
+    os.close(writer)

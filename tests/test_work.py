@@ -1,0 +1,214 @@
+import json
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from exporter import MeasuredWork
+from exporter.work import file as meter_file
+from exporter.work.file import MeterFile
+from tests.support.running import once
+
+SMALL = {"matmul_retired": 262144, "tensix_inst": 140048, "noc_txns": 4480, "noc_bytes": 8914816}
+LARGE = {"matmul_retired": 2097152, "tensix_inst": 1136400, "noc_txns": 33152, "noc_bytes": 67635072}
+FAMILIES = "matmuls_retired", "tensix_instructions", "noc_transactions", "noc_bytes"
+
+
+def log(work, prefix=""):
+    stats = "TTSIM_OP_STATS matmul=999999999 elw=3 tensix_inst={tensix_inst} noc_txns={noc_txns} noc_bytes={noc_bytes} clock=7"
+    lines = (
+        "starting {{device}}",
+        stats,
+        "TTSIM_DONE matmul_retired={matmul_retired}",
+        "TTSIM_STALLS srca=5 srcb=6 both=1",
+    )
+    return "".join(f"{prefix}{line.format(**work)}\n" for line in lines)
+
+
+def point(run, work, **more):
+    return {"id": run, "shape": [512, 512], "work": work, **more}
+
+
+def counts(metrics, run):
+    return [metrics(f"accel_work_{name}_total", run=run) for name in FAMILIES]
+
+
+FORMS = {
+    "meter": lambda work: ("k.json", json.dumps(work)),
+    "point": lambda work: ("other.json", json.dumps(point("k", work), indent=2)),
+    "ledger": lambda work: (
+        "l.json",
+        json.dumps(
+            {"rows": [point("k", SMALL, current=False), point("x", None), point("k", work)]}, indent=1
+        ),
+    ),
+    "lines": lambda work: ("l.jsonl", f"{json.dumps(point('x', None))}\n\n{json.dumps(point('k', work))}\n"),
+    "log": lambda work: ("k.log", log(work)),
+    "prefixed log": lambda work: ("k.txt", log(work, "[0] ")),
+}
+SAVED = {
+    "plain": lambda text: text,
+    "from Windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "no last newline": lambda text: text.rstrip("\n"),
+}
+
+
+@pytest.fixture
+def meters(tmp_path):
+    (tmp_path / "meters").mkdir()
+    return tmp_path / "meters"
+
+
+@pytest.fixture
+def poll(stepper, meters):
+    return stepper(work={"directory": str(meters)})
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("work", [SMALL, LARGE], ids=["512", "4096"])
+def test_the_published_runs_come_out_of_each_form(meters, poll, form, work, saved):
+    name, text = FORMS[form](work)
+    (meters / name).write_bytes(SAVED[saved](text).encode())
+    poll()
+    metrics = poll()
+    assert counts(metrics, "k") == list(work.values())
+    assert (list(metrics.by("run", "accel_work_flop_total")), metrics("accel_work_file_errors")) == (["k"], 0)
+
+
+def test_flop_intensity_and_stalls_from_the_command_line(root, meters):
+    (meters / "k.log").write_text(log(SMALL))
+    metrics = once(root, "--work.directory", meters)
+    assert metrics("accel_work_flop_total") == MeasuredWork(**SMALL).flops == 4 * 2 * 512**3
+    assert metrics("accel_work_intensity_flop_per_byte") == 2**30 / 8914816
+    assert metrics.by("source", "accel_work_stalls_total") == {"srca": 5, "srcb": 6, "both": 1}
+
+
+def test_meters_of_one_run_add_up_and_go_with_their_files(meters, poll):
+    (meters / "k.log").write_text(log(SMALL) * 2)
+    (meters / "more.json").write_text(json.dumps(point("k", LARGE)))
+    assert counts(poll(), "k") == [2 * SMALL[name] + LARGE[name] for name in SMALL]
+    (meters / "k.log").unlink()
+    assert counts(poll(), "k") == list(LARGE.values())
+
+
+def test_a_growing_log_is_read_on_and_an_unchanged_one_not_at_all(meters, poll, monkeypatch):
+    parsed, real = [], meter_file.simulator_entries
+    monkeypatch.setattr(
+        meter_file, "simulator_entries", lambda text, run: parsed.append(text) or real(text, run)
+    )
+    path = meters / "k.log"
+    path.write_text(log(SMALL))
+    poll()
+    parsed.clear()
+    poll()
+    assert parsed == []
+    with path.open("a") as file:
+        print("TTSIM_DONE matmul_retired=26", end="", file=file, flush=True)
+        assert counts(poll(), "k")[0] == 262144
+        print("2144", file=file, flush=True)
+        assert counts(poll(), "k")[0] == 2 * 262144
+    assert parsed == ["TTSIM_DONE matmul_retired=262144"]
+    path.write_text(log(LARGE) + "rewritten, and longer than before\n" * 9)
+    assert counts(poll(), "k") == list(LARGE.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad", "problem"),
+    [
+        ("k.json", json.dumps(SMALL), '{"matmul_retired": 1', "not JSON"),
+        ("k.json", json.dumps(SMALL), "", "is empty"),
+        (
+            "k.json",
+            json.dumps(SMALL),
+            json.dumps(SMALL | {"noc_txns": -1}),
+            "noc_txns must be a whole number",
+        ),
+        (
+            "k.json",
+            json.dumps(SMALL),
+            json.dumps(SMALL | {"noc_txns": 2**64}),
+            "noc_txns must be a whole number",
+        ),
+        (
+            "k.json",
+            json.dumps(SMALL),
+            json.dumps(SMALL | {"noc_txns": True}),
+            "noc_txns must be a whole number",
+        ),
+        ("k.json", json.dumps(SMALL), '{"matmul_retired": 1}', "has no tensix_inst"),
+        ("k.jsonl", json.dumps(SMALL) + "\n", json.dumps(SMALL) + '\n{"matmul', "line 2: not JSON"),
+        (
+            "k.log",
+            log(SMALL),
+            log(SMALL) + "TTSIM_DONE matmul_retired=1.5e3\n",
+            "no count for matmul_retired",
+        ),
+    ],
+)
+def test_a_bad_file_keeps_its_last_good_values_and_is_named(meters, poll, name, good, bad, problem):
+    (meters / name).write_text(good)
+    poll()
+    (meters / name).write_text(bad)
+    metrics = poll()
+    assert (counts(metrics, "k"), metrics("accel_work_file_errors")) == (list(SMALL.values()), 1)
+    assert f"{meters / name}: " in poll.problems()
+    assert problem in poll.problems()
+    (meters / name).write_text(good)
+    assert poll()("accel_work_file_errors") == 0
+
+
+def test_files_and_runs_past_the_limits_are_refused(meters, poll):
+    (meters / "a.jsonl").write_text("\n".join(json.dumps(point(n, SMALL)) for n in range(1000)))
+    (meters / "b.json").write_text(json.dumps(SMALL))
+    (meters / "huge.log").touch()
+    os.truncate(meters / "huge.log", (256 << 20) + 1)
+    os.mkfifo(meters / "pipe.log")
+    metrics = poll()
+    assert (len(metrics.find("accel_work_flop_total")), metrics("accel_work_file_errors")) == (1000, 2)
+    assert "limit of 256 MiB" in poll.problems()
+    assert "limit of 1,000 runs" in poll.problems()
+
+
+def test_run_names_stay_text_and_stay_apart(meters, poll):
+    for name in (b'a"\n\xff.json', b'a"\n\xfe.json'):
+        (meters / os.fsdecode(name)).write_text(json.dumps(SMALL))
+    assert len(poll().by("run", "accel_work_flop_total")) == 2
+
+
+WORK = st.builds(MeasuredWork, *[st.integers(0, 2**64 - 1)] * 4)
+
+
+@given(WORK)
+def test_a_meter_survives_json(work):
+    assert MeasuredWork.from_json(work.to_json()) == work
+
+
+@given(st.lists(WORK, min_size=1, max_size=4), st.lists(st.integers(0, 900), max_size=5), st.booleans())
+def test_a_file_written_in_any_pieces_adds_up(tmp_path_factory, works, cuts, as_log):
+    text = "".join(log(vars(work)) if as_log else work.to_json() + "\n" for work in works)
+    path = tmp_path_factory.mktemp("meter") / "k.out"
+    file = MeterFile(str(path))
+    for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
+        with path.open("a") as output:
+            output.write(text[start:end])
+        file.refresh()
+    assert (file.error, file.runs["k"]["noc_bytes"]) == (None, sum(work.noc_bytes for work in works))
+
+
+@given(
+    st.recursive(
+        st.none() | st.integers() | st.floats() | st.text(max_size=3),
+        lambda inner: (
+            st.lists(inner)
+            | st.dictionaries(st.sampled_from(["rows", "work", "id", "current", *SMALL]), inner)
+        ),
+    )
+)
+def test_any_json_gives_counts_or_a_message(tmp_path_factory, document):
+    path = tmp_path_factory.mktemp("meter") / "k.json"
+    path.write_text(json.dumps(document))
+    file = MeterFile(str(path))
+    file.refresh()
+    assert file.error or all(count >= 0 for run in file.runs.values() for count in run.values())

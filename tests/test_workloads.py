@@ -1,0 +1,332 @@
+import gc
+import os
+import shutil
+import sys
+import time
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from exporter.demo import tree
+from exporter.linux import cgroup, fdinfo
+from exporter.linux.files import Files
+from exporter.workloads.open_files import OpenFiles
+from tests.support import nvml
+from tests.support.kubelet import pod
+from tests.support.trees import A, B, C, amd_card, kfd_partitions, remove_from_bus
+
+ALLOCATION, MEMORY, BUSY = (
+    "accel_allocation_info",
+    "accel_workload_memory_used_bytes",
+    "accel_workload_busy_seconds_total",
+)
+GPU0, RENDER = "GPU-00000000-1111-2222-3333-444444444444", "/dev/dri/renderD128"
+UID, CONTAINER = "0a1b2c3d-1111-2222-3333-444455556666", "ab" * 32
+
+
+def places(metrics):
+    return {
+        s.labels["pod"]: (s.labels["device"], s.labels.get("partition", "")) for s in metrics.find(ALLOCATION)
+    }
+
+
+def test_every_id_form_reaches_the_right_device(root, gpus, kubelet, stepper):
+    whole = gpus.add()
+    split = gpus.add(
+        **nvml.mig(0, 1, uuid="MIG-one") | nvml.mig(1, 1, uuid="MIG-two") | nvml.mig(2, 5, uuid="MIG-three")
+    )
+    amd_card(root)
+    amd_card(root, B, 8)
+    kfd_partitions(root, A, 4)
+    npu = tree.Rngd(root, 0, C)
+    ids = {
+        GPU0: (whole, ""),
+        f"{GPU0}::3": (whole, ""),
+        "MIG-two": (split, "1"),
+        "MIG-three::0": (split, "5"),
+        "nvidia7": (whole, ""),
+        "nvidia7/vgpu2": (whole, ""),
+        "nvidia6/gi5": (split, "5"),
+        "nvidia6/gi1/vgpu0": (split, "1"),
+        B: (B, ""),
+        A: (A, "0"),
+        "amdgpu_xcp_2": (A, "3"),
+        npu.uuid: (C, ""),
+        f"{npu.uuid.lower()}_cores_0-3": (C, "0-3"),
+        f"{npu.uuid}_cores_5": (C, "5"),
+    }
+    claims = {
+        "by-cdi": (
+            {"cdi_devices": [{"name": "k8s.gpu/claim=x"}, {"name": f"nvidia.com/gpu={GPU0}"}]},
+            (whole, ""),
+        ),
+        "by-name": ({"driver_name": "gpu.nvidia.com", "device_name": "gpu-7"}, (whole, "")),
+        "dra-mig": (
+            {"driver_name": "gpu.nvidia.com", "device_name": "gpu-6-mig-1g10gb-19-0"},
+            (split, "mig-1g10gb-19-0"),
+        ),
+    }
+    kubelet.pods = [pod(name, name, resource="nvidia.com/gpu.shared") for name in ids]
+    kubelet.pods += [pod(name, claim=claim) for name, (claim, _) in claims.items()]
+    kubelet.pods += [
+        pod("nic", "0000:99:00.1", "7"),
+        pod("other-driver", claim={"driver_name": "x.example", "device_name": "gpu-7"}),
+    ]
+    metrics = stepper()()
+    assert places(metrics) == ids | {name: place for name, (_, place) in claims.items()}
+    assert metrics.labels(ALLOCATION, pod=B) == {
+        "vendor": "amd",
+        "device": B,
+        "namespace": "team",
+        "pod": B,
+        "container": "main",
+    }
+
+
+def test_pods_that_share_a_gpu_get_a_row_each_and_only_their_measured_use(root, gpus, kubelet, stepper):
+    gpus.add(process0="501 1000 60", process1="502 500 20", process2="99999 7 1")
+    tree.process(root, 501, pod="team/one")
+    tree.process(root, 502, pod="team/one")
+    kubelet.pods = [pod("one", f"{GPU0}::0", f"{GPU0}::1"), pod("two", f"{GPU0}::2")]
+    poll = stepper()
+    first, began = poll(), time.monotonic()
+    time.sleep(0.5)
+    metrics = poll()
+    assert metrics.by("pod", ALLOCATION) == {"one": 1, "two": 1}
+    assert metrics.by("pod", MEMORY) == {"one": 1500}
+    assert metrics(BUSY, pod="one") - first(BUSY) == pytest.approx(0.8 * (time.monotonic() - began), rel=0.3)
+    assert {s.name for s in metrics.samples if "pod" in s.labels} == {ALLOCATION, MEMORY, BUSY}
+    assert "501" not in [value for s in metrics.samples for value in s.labels.values()]
+
+
+def test_a_lost_device_still_shows_who_held_it(root, kubelet, stepper):
+    amd_card(root)
+    kubelet.pods = [pod("one", A)]
+    poll = stepper()
+    poll()
+    remove_from_bus(root, A)
+    assert poll().readings(A) == {ALLOCATION}
+
+
+def test_a_slow_or_restarting_kubelet_delays_no_poll_and_its_answers_expire(root, kubelet, daemon):
+    amd_card(root)
+    kubelet.pods = [pod("one", A)]
+    exporter = daemon("--poll.timeout", "1h")
+    exporter.until(lambda metrics: metrics(ALLOCATION))
+    kubelet.answering.clear()
+    exporter.until(lambda metrics: not metrics(ALLOCATION))
+    assert exporter.after_polls(5)("accel_temperature_celsius") == 50
+    kubelet.close()
+    exporter.until(lambda metrics: metrics("accel_exporter_backend_up", backend="kubelet") == 0)
+    kubelet.pods = [pod("two", A)]
+    kubelet.start()
+    assert places(exporter.until(lambda metrics: metrics(ALLOCATION))) == {"two": (A, "")}
+
+
+def test_the_cap_bounds_the_series_and_keeps_those_already_there(root, kubelet, stepper):
+    amd_card(root)
+    poll = stepper(workloads={"limit": 3})
+    kubelet.pods = [pod(name, A) for name in "xy"]
+    assert poll()("accel_exporter_workloads_dropped") == 0
+    kubelet.pods += [pod(name, A) for name in "abc"]
+    metrics = poll()
+    assert (set(places(metrics)), metrics("accel_exporter_workloads_dropped")) == ({"a", "x", "y"}, 2)
+
+
+def test_memory_and_series_are_flat_after_10000_pods(root, kubelet, stepper):
+    amd_card(root)
+    poll, sizes, counts = stepper(), [], set()
+    for generation in range(50):
+        names = [f"pod-{generation}-{n}" for n in range(200)]
+        kubelet.pods = [pod(name, A) for name in names]
+        for folder in ("proc", "var/log"):
+            shutil.rmtree(root / folder, ignore_errors=True)
+        for pid, name in enumerate(names[:10], 1000 + 10 * generation):
+            tree.drm_client(tree.process(root, pid, pod=f"team/{name}", nodes=[RENDER]), A, pid, 1, 4096)
+        poll.engine.step(patient=True)
+        counts.add(len(poll().samples))
+        if generation in (19, 49):
+            gc.collect()
+            sizes.append(sys.getallocatedblocks())
+    assert max(counts) - min(counts) <= 20
+    # 6,000 pods came and went between the two; keeping one object of every tenth would show.
+    assert sizes[1] - sizes[0] < 600
+
+
+def test_drm_clients_are_counted_once_and_summed_per_workload(root, stepper):
+    amd_card(root)
+    parent = tree.process(root, 100, slurm_job=77, nodes=[RENDER, RENDER, "/dev/null"])
+    child = tree.process(root, 101, slurm_job=77, nodes=[RENDER, RENDER])
+    onlooker = tree.process(root, 102, pod="team/monitor", nodes=[RENDER])
+    tree.drm_client(onlooker, A, 9, 0, 0)
+
+    def run_for(seconds):
+        for folder, fd in ((parent, 3), (parent, 4), (child, 3)):
+            tree.drm_client(folder, A, 1, seconds, 4096, fd)
+        tree.drm_client(child, A, 2, seconds / 2, 2048, 4)
+
+    run_for(100)
+    poll = stepper()
+    assert poll()(BUSY) is None
+    time.sleep(0.3)
+    run_for(100.1)
+    metrics = poll()
+    assert metrics.labels(ALLOCATION) == {"vendor": "amd", "device": A, "slurm_job": "77"}
+    assert (metrics(MEMORY), metrics(BUSY)) == (6144, pytest.approx(0.15))
+    shutil.rmtree(parent)
+    shutil.rmtree(child)
+    assert not {ALLOCATION, MEMORY, BUSY} & poll().readings(A)
+
+
+def test_kfd_furiosa_and_tenstorrent_holders(root, stepper):
+    amd_card(root)
+    kfd_partitions(root, A, 2)
+    tree.drm_client(tree.process(root, 100, pod="team/rocm", nodes=["/dev/dri/renderD129"]), A, 1, 0, 4096)
+    tree.write(root / "sys/class/kfd/kfd/proc/100", {"vram_7000": 0, "vram_7001": 9000})
+    tree.Rngd(root, 0, B).allocate({range(2, 4): 1 << 30})
+    tree.process(root, 101, pod="team/npu", nodes=["/dev/rngd/npu0pe2-3", "/dev/rngd/npu0mgmt"])
+    tree.Tenstorrent(root, 0, C, "n150")
+    tree.process(root, 102, pod="team/tt")
+    tree.write(root, {"proc/driver/tenstorrent/0/pids": "102\n102"})
+    metrics = stepper()()
+    assert places(metrics) == {"rocm": (A, "1"), "npu": (B, "2-3"), "tt": (C, "")}
+    assert metrics.by("pod", MEMORY) == {"rocm": 9000}
+
+
+def test_names_and_users_are_opt_in_and_command_lines_never_show(root, gpus, stepper):
+    (root / "proc").symlink_to("/proc")
+    gpus.add(process0=f"{os.getpid()} 1000 5")
+    assert not {"process", "user"} & stepper()().labels(MEMORY).keys()
+    labels = stepper(workloads={"process_names": True, "users": True})().labels(MEMORY)
+    if not {"pod", "slurm_job"} & labels.keys():
+        assert (labels["process"], labels["user"]) == (
+            psutil.Process().name()[:15],
+            psutil.Process().username(),
+        )
+
+
+def test_the_search_of_10000_processes_is_spread_out_and_finds_a_newcomer_at_once(root):
+    for pid in range(1, 10_001):
+        (root / str(pid)).mkdir()
+    looked = []
+
+    class Counting(Files):
+        def names(self, folder=""):
+            looked.append(folder)
+            return super().names(folder)
+
+    search = OpenFiles(Counting(root))
+    search.scan(budget=0)
+    assert len(looked) == 1
+    for _ in range(32):
+        search.scan(budget=60)
+    assert len(looked) <= 10_000 * 6
+    (root / "20000/fd").mkdir(parents=True)
+    (root / "20000/fd/5").symlink_to(RENDER)
+    assert search.scan(budget=0) == {"20000": {"5": RENDER}}
+
+
+def test_a_sidecar_reports_only_its_pods_devices(root, gpus, stepper):
+    gpus.add()
+    split = gpus.add(**nvml.mig(0, 1, uuid="MIG-mine") | nvml.mig(1, 2, uuid="MIG-theirs"))
+    amd_card(root)
+    amd_card(root, B, 1)
+    tree.Rngd(root, 0, C)
+    tree.write(root, {"dev/nvidia7": "", "dev/nvidia6": ""})
+    tree.link(root / "proc/7/root", root)
+    poll = stepper(sidecar={"pod": "team/trainer"})
+    assert not poll().find("accel_device_info")
+    assert "shareProcessNamespace" in poll.problems()
+    nodes = (
+        "null",
+        "nvidiactl",
+        "nvidia6",
+        "dri/card1",
+        "dri/renderD129",
+        *(f"rngd/npu0{n}" for n in ("mgmt", "pe2", "pe3", "pe2-3")),
+    )
+    tree.write(root / "proc/20/root/dev", dict.fromkeys(nodes, ""))
+    tree.write(root, {"proc/20/environ": b"TOKEN=secret\0NVIDIA_VISIBLE_DEVICES=MIG-mine\0"})
+    metrics = poll()
+    assert {s.labels["device"]: s.labels.get("partition") for s in metrics.find(ALLOCATION)} == {
+        B: None,
+        C: "2-3",
+        split: "1",
+    }
+    assert set(metrics.by("device", "accel_power_watts", namespace="team", pod="trainer")) == {B, C, split}
+    assert set(metrics.by("pe", "accel_pe_occupied")) == {"2", "3"}
+    assert set(metrics.by("partition", "accel_memory_used_bytes", device=split)) == {"", "1"}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            f"0::/kubepods.slice/kubepods-burstable.slice/"
+            f"kubepods-burstable-pod{UID.replace('-', '_')}.slice/crio-{CONTAINER}.scope",
+            (UID, CONTAINER, ""),
+        ),
+        (f"12:memory:/kubepods/besteffort/pod{UID}/{CONTAINER}\n0::/", (UID, CONTAINER, "")),
+        (f"0::/../../burstable/pod{UID}/{CONTAINER}", (UID, CONTAINER, "")),
+        (
+            f"0::/../../kubepods-besteffort-pod{UID.replace('-', '_')}.slice/cri-containerd-{CONTAINER}.scope",
+            (UID, CONTAINER, ""),
+        ),
+        (f"0::/system.slice/docker-{CONTAINER}.scope", ("", CONTAINER, "")),
+        ("0::/system.slice/slurmstepd.scope/job_1009/step_batch/user/task_0", ("", "", "1009")),
+        ("5:cpuset:/slurm_node7/uid_1000/job_42/step_0\n0::/", ("", "", "42")),
+        ("0::/user.slice/user-1000.slice/job_5", ("", "", "")),
+    ],
+)
+def test_cgroup_paths(text, expected):
+    assert cgroup.membership(text) == cgroup.Membership(*expected)
+
+
+@given(st.uuids(), st.sampled_from("-_"), st.text(alphabet="abc/.-:\n", max_size=30))
+def test_a_pods_uid_is_found_among_any_other_lines(uid, separator, noise):
+    assert cgroup.membership(noise) == cgroup.Membership()
+    assert cgroup.membership(
+        f"{noise}\n0::/kubepods/pod{str(uid).replace('-', separator)}/{CONTAINER}"
+    ).pod_uid == str(uid)
+
+
+def test_fdinfo_of_i915_and_xe():
+    head = f"pos:\t0\ndrm-pdev:\t{A}\ndrm-client-id:\t4\n"
+    i915 = (
+        head
+        + "drm-resident-local0:\t3 MiB\ndrm-resident-system0:\t9 MiB\ndrm-engine-video:\t{} ns\ndrm-engine-capacity-video:\t2\n"
+    )
+    assert fdinfo.parse(i915.format(0)).memory == 3 << 20
+    assert fdinfo.parse(i915.format(10**9)).busy_since(fdinfo.parse(i915.format(0)), 2) == 0.25
+    xe = head + "drm-resident-vram0:\t8 KiB\ndrm-cycles-ccs:\t{}\ndrm-total-cycles-ccs:\t{}\n"
+    assert fdinfo.parse(xe.format(400, 2000)).busy_since(fdinfo.parse(xe.format(100, 1000)), 99) == 0.3
+
+
+KEYS = st.sampled_from(
+    [
+        "engine-gfx",
+        "engine-capacity-gfx",
+        "cycles-rcs",
+        "total-cycles-rcs",
+        "memory-vram",
+        "resident-vram",
+        "x",
+    ]
+)
+LINES = st.lists(
+    st.builds(
+        "drm-{}:\t{}{}".format, KEYS, st.integers(-1, 10**25), st.sampled_from(["", " ns", " KiB", " ?"])
+    )
+    | st.text()
+)
+
+
+@given(LINES, LINES, st.floats(0, 10))
+def test_any_fdinfo_gives_a_share_of_time_or_nothing(before, after, seconds):
+    old, new = (
+        fdinfo.parse("\n".join([f"drm-pdev:\t{A}", "drm-client-id:\t1", *lines])) for lines in (before, after)
+    )
+    assert 0 <= (new.busy_since(old, seconds) or 0) <= 1
+    assert (new.memory or 0) >= 0
