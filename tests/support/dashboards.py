@@ -15,10 +15,12 @@ def walk(node):
 
 def run_queries(server, dashboard):
     """Sets each variable to all of its values, and returns how many queries gave data. Each one must."""
-    values = {"__rate_interval": "10s", "__interval": "1s", "__range": "1m", "__range_s": "60"}
+    values = {"__rate_interval": "10s", "__interval": "1s", "__range": "1m", "__interval_ms": "1000"}
 
     def answer(expression):
         filled = re.sub(r"\$\{?(\w+)\}?", lambda match: values.get(match[1], match[0]), expression)
+        # A variable with one value at a time is tried with all of them: no device has every reading.
+        filled = re.sub(r'(?<=\w)="(?=[^"]*\|)', '=~"', filled)
         try:
             return eventually(lambda: [row for row in server.query(filled) if row["value"][1] != "NaN"], 20)
         except AssertionError as error:

@@ -226,7 +226,8 @@ class Witness:
         self.scrapes += 1
         self.without_healthy += HEALTHY not in fresh
 
-    def watch(self, seconds):
+    def watch(self, seconds, pause=0):
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             self.look()
+            time.sleep(pause)

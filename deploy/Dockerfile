@@ -1,0 +1,17 @@
+# Build from the project's top folder: docker build -f deploy/Dockerfile -t accel-exporter:0.1.0 .
+FROM python:3.12-slim AS build
+WORKDIR /src
+COPY pyproject.toml requirements.lock README.md LICENSE ./
+COPY exporter exporter
+RUN python -m venv --without-pip /opt/accel-exporter
+RUN python -m pip --python /opt/accel-exporter/bin/python install --no-cache-dir --requirement requirements.lock .
+
+FROM python:3.12-slim
+# The id databases that give cards readable names.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends pci.ids libdrm-common \
+    && rm -rf /var/lib/apt/lists/*
+COPY --from=build /opt/accel-exporter /opt/accel-exporter
+USER 65534:65534
+EXPOSE 9455
+ENTRYPOINT ["/opt/accel-exporter/bin/accel-exporter"]

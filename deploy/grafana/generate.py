@@ -1,0 +1,379 @@
+"""Writes the dashboards' JSON: python deploy/grafana/generate.py [FOLDER]. They need no recording rule."""
+
+import sys
+from pathlib import Path
+
+from panels import bars, board, graph, listing, number, timeline, variable
+
+RATE = "[$__rate_interval]"
+NAMED = "{{instance}} {{name}} ({{model}})"
+
+
+def named(expression):
+    """Adds each device's name and model."""
+    names = "max by (instance, device, name, model) (accel_device_info)"
+    return f"({expression}) * on (instance, device) group_left (name, model) topk by (instance, device) (1, {names})"
+
+
+def kilowatt_hours(joules):
+    return f"sum(increase({joules}[$__range])) / 3.6e6"
+
+
+def fleet():
+    scope = 'instance=~"$instance", vendor=~"$vendor"'
+    whole = f'{{{scope}, partition=""}}'
+    busy = f"rate(accel_busy_seconds_total{whole}{RATE})"
+    idle = (
+        f"accel_allocation_info{{{scope}}} and on (instance, device, partition) "
+        f"rate(accel_busy_seconds_total{{{scope}}}[10m]) < 0.02"
+    )
+    columns = ["instance", "device", "name", "model"]
+    return board(
+        "accel-fleet",
+        "Accelerators / Fleet",
+        "Every accelerator of every vendor.",
+        [
+            variable("vendor", "Vendor", "accel_device_info"),
+            variable("instance", "Node", 'accel_device_info{vendor=~"$vendor"}'),
+        ],
+        (
+            "Now",
+            [
+                number("Devices", "none", f"count(accel_device_up{whole})"),
+                number("Down", "none", f"sum(1 - accel_device_up{whole})", bad_above_zero=True),
+                number(
+                    "Utilization", "percentunit", f"avg({busy})", description="Of the devices that report it."
+                ),
+                number("Power", "watt", f"sum(accel_power_watts{whole})"),
+                number("Energy in this range", "kwatth", kilowatt_hours(f"accel_energy_joules_total{whole}")),
+                number(
+                    "Hottest chip", "celsius", f'max(accel_temperature_celsius{{{scope}, sensor="chip"}})'
+                ),
+                bars(
+                    "Devices by vendor and state",
+                    "none",
+                    {"{{vendor}} {{state}}": f"sum by (vendor, state) (accel_device_state{whole}) > 0"},
+                    8,
+                ),
+                graph(
+                    "Verdicts",
+                    "none",
+                    {"{{kind}}": f"count by (kind) (accel_bottleneck{whole})"},
+                    16,
+                    stacked=True,
+                    description="How many devices each limit holds back.",
+                ),
+            ],
+        ),
+        (
+            "Load and power",
+            [
+                graph("Utilization by vendor", "percentunit", {"{{vendor}}": f"avg by (vendor) ({busy})"}),
+                graph(
+                    "Power by vendor",
+                    "watt",
+                    {"{{vendor}}": f"sum by (vendor) (rate(accel_energy_joules_total{whole}{RATE}))"},
+                    stacked=True,
+                ),
+                bars(
+                    "Hottest devices",
+                    "celsius",
+                    {NAMED: named(f'topk(8, accel_temperature_celsius{{{scope}, sensor="chip"}})')},
+                ),
+                bars(
+                    "Most throttled devices",
+                    "percentunit",
+                    {
+                        NAMED: named(
+                            f"topk(8, max by (instance, device) (rate(accel_throttled_seconds_total{whole}[5m])))"
+                        )
+                    },
+                ),
+            ],
+        ),
+        (
+            "Devices",
+            [
+                listing(
+                    "Allocated but idle",
+                    f"max by ({', '.join(columns)}, partition, namespace, pod, slurm_job) ({named(idle)})",
+                    [*columns, "partition", "namespace", "pod", "slurm_job"],
+                    description="Held, and busy for under 2% of the last ten minutes.",
+                ),
+                listing(
+                    "All devices",
+                    f"max by ({', '.join(columns)}, vendor, state) ({named(f'accel_device_state{whole} == 1')})",
+                    [*columns, "vendor", "state"],
+                ),
+            ],
+        ),
+    )
+
+
+def device():
+    def own(family, *matchers):
+        return f"accel_{family}{{" + ", ".join(('instance="$instance"', 'device="$device"', *matchers)) + "}"
+
+    def rate(family):
+        return f"rate({own(family)}{RATE})"
+
+    def recent(family):
+        return f"increase({own(family)}{RATE})"
+
+    whole = 'partition=""'
+    facts = [
+        "name",
+        "model",
+        "architecture",
+        "uuid",
+        "serial",
+        "driver_version",
+        "firmware_version",
+        "numa_node",
+    ]
+    holder = ["partition", "namespace", "pod", "container", "slurm_job", "user", "process"]
+    return board(
+        "accel-device",
+        "Accelerators / Device",
+        "Everything about one device. A panel is empty where its vendor does not give the reading.",
+        [
+            variable("instance", "Node", "accel_device_info", many=False),
+            variable("device", "Device", 'accel_device_info{instance="$instance"}', many=False),
+        ],
+        (
+            "Now",
+            [
+                number("Device", "none", own("device_info"), 8, legend="{{name}}: {{model}}"),
+                number("State", "none", f"{own('device_state')} == 1", legend="{{state}}"),
+                number("Verdict", "none", own("bottleneck", whole), legend="{{kind}}"),
+                number("Utilization", "percentunit", own("utilization_ratio", whole)),
+                number("Power", "watt", own("power_watts")),
+                listing("Identity", f"max by ({', '.join(facts)}) ({own('device_info')})", facts, width=14),
+                listing(
+                    "Held by", f"max by ({', '.join(holder)}) ({own('allocation_info')})", holder, width=10
+                ),
+            ],
+        ),
+        (
+            "Activity",
+            [
+                graph(
+                    "Utilization",
+                    "percentunit",
+                    {
+                        "busy {{partition}}": rate("busy_seconds_total"),
+                        "video {{engine}}": own("video_busy_ratio"),
+                    },
+                ),
+                graph(
+                    "Memory",
+                    "bytes",
+                    {
+                        "used {{partition}}": own("memory_used_bytes"),
+                        "total": own("memory_total_bytes", whole),
+                    },
+                ),
+                graph("Processing elements", "percentunit", {"PE {{pe}}": own("pe_utilization_ratio")}, 8),
+                graph("Perf blocks", "percentunit", {"{{block}}": rate("block_busy_seconds_total")}, 8),
+                graph(
+                    "Pipes",
+                    "percentunit",
+                    {
+                        "{{pipe}} {{partition}}": own("pipe_active_ratio"),
+                        "SM {{partition}}": own("nvidia_sm_active_ratio"),
+                    },
+                    8,
+                ),
+            ],
+        ),
+        (
+            "Roofline",
+            [
+                graph(
+                    "Share of each ceiling in use",
+                    "percentunit",
+                    {"{{ceiling}} {{partition}}": own("roofline_used_ratio")},
+                ),
+                timeline("Verdict", "{{kind}} {{partition}}", own("bottleneck")),
+                bars("Dense peak", "flops", {"{{precision}}": own("roofline_peak_flops", whole)}, 8),
+                bars(
+                    "Ridge point, FLOP per byte",
+                    "none",
+                    {"{{precision}}": own("roofline_ridge_flop_per_byte")},
+                    8,
+                ),
+                graph(
+                    "Memory bandwidth",
+                    "Bps",
+                    {
+                        "peak": own("roofline_memory_bytes_per_second", whole),
+                        "in use": f"{own('roofline_memory_bytes_per_second', whole)} * {own('memory_bandwidth_ratio', whole)}",
+                    },
+                    8,
+                ),
+            ],
+        ),
+        (
+            "Heat, power and clocks",
+            [
+                graph("Temperature", "celsius", {"{{sensor}}": own("temperature_celsius")}, 8),
+                graph(
+                    "Power",
+                    "watt",
+                    {"drawn": rate("energy_joules_total"), "limit": own("power_limit_watts")},
+                    8,
+                ),
+                graph("Clocks", "hertz", {"{{domain}}": own("clock_hertz")}, 8),
+                graph("Time throttled", "percentunit", {"{{reason}}": rate("throttled_seconds_total")}, 8),
+                graph("Fans", "rotrpm", {"fan {{fan}}": own("fan_speed_rpm")}, 8),
+                graph("Voltage", "volt", {"{{rail}}": own("voltage_volts")}, 8),
+            ],
+        ),
+        (
+            "Links and errors",
+            [
+                graph("PCIe traffic", "Bps", {"{{direction}}": rate("pcie_bytes_total")}, 8),
+                graph(
+                    "PCIe lanes",
+                    "none",
+                    {"in use": own("pcie_lanes"), "on the device": own("pcie_max_lanes")},
+                    8,
+                ),
+                graph(
+                    "NVLink and XGMI traffic",
+                    "Bps",
+                    {"{{direction}}": f"sum by (direction) ({rate('link_bytes_total')})"},
+                    8,
+                ),
+                graph(
+                    "Link errors",
+                    "none",
+                    {
+                        "PCIe {{type}}": recent("pcie_errors_total"),
+                        "link {{type}}": recent("link_errors_total"),
+                    },
+                    8,
+                ),
+                graph(
+                    "Memory errors",
+                    "none",
+                    {
+                        "ECC {{type}}": own("ecc_errors_total"),
+                        "pages {{status}}": own("retired_pages"),
+                        "rows remapped, {{type}}": own("nvidia_remapped_rows"),
+                    },
+                    8,
+                ),
+                graph("XID errors", "none", {"XID {{code}}": own("nvidia_xid_errors_total")}, 8),
+            ],
+        ),
+    )
+
+
+def workloads():
+    scope = '{instance=~"$instance", namespace=~"$namespace"}'
+    row = "instance, device, partition, namespace, pod, slurm_job"
+    rows = f"max by ({row}) (accel_allocation_info{scope})"
+    everyone = f"max by ({row}) (accel_allocation_info)"
+    share = f"({rows} / on (instance, device) group_left () count by (instance, device) ({everyone}))"
+    measured = f"sum by ({row}) (rate(accel_workload_busy_seconds_total{scope}{RATE}))"
+    alone = f"({rows} and on (instance, device, partition) count by (instance, device, partition) ({everyone}) == 1)"
+    use = f"({measured} or {alone} * on (instance, device, partition) group_left () rate(accel_busy_seconds_total{RATE}))"
+    watts = f"{share} * on (instance, device) group_left () rate(accel_energy_joules_total{RATE})"
+    split = "A shared device is split equally among its holders."
+
+    def by(labels, expression, reduce="sum"):
+        """Leaves out the rows that lack the last label."""
+        return f"{reduce} by ({labels}) ({expression}) unless on ({labels.split()[-1]}) vector(0)"
+
+    def hours(labels):
+        return (
+            f"topk(10, sum_over_time(({by(labels, share)})[$__range:$__interval]) * $__interval_ms / 3.6e6)"
+        )
+
+    def work(family):
+        return f'topk(10, sum by (run) (accel_work_{family}{{instance=~"$instance"}}))'
+
+    pod = "{{namespace}}/{{pod}}"
+    return board(
+        "accel-workloads",
+        "Accelerators / Workloads",
+        "Who holds the devices, and what they do with them.",
+        [
+            variable("instance", "Node", "accel_exporter_build_info"),
+            variable("namespace", "Namespace", "accel_allocation_info"),
+        ],
+        (
+            "Device-hours in this range",
+            [
+                bars("By namespace", "none", {"{{namespace}}": hours("namespace")}, 8, split),
+                bars("By pod", "none", {pod: hours("namespace, pod")}, 8, split),
+                bars("By Slurm job", "none", {"job {{slurm_job}}": hours("slurm_job")}, 8, split),
+            ],
+        ),
+        (
+            "Use",
+            [
+                graph(
+                    "Devices held by namespace",
+                    "none",
+                    {"{{namespace}}": by("namespace", share)},
+                    stacked=True,
+                    description=split,
+                ),
+                graph(
+                    "Power by namespace",
+                    "watt",
+                    {"{{namespace}}": by("namespace", watts)},
+                    stacked=True,
+                    description=split,
+                ),
+                graph(
+                    "Utilization",
+                    "percentunit",
+                    {pod: by("namespace, pod", use, "avg"), "job {{slurm_job}}": by("slurm_job", use, "avg")},
+                    description="Measured for the workload, or the device's if it is the only holder.",
+                ),
+                graph(
+                    "Device memory",
+                    "bytes",
+                    {
+                        pod: by("namespace, pod", f"accel_workload_memory_used_bytes{scope}"),
+                        "job {{slurm_job}}": by("slurm_job", f"accel_workload_memory_used_bytes{scope}"),
+                    },
+                ),
+                listing(
+                    "Holders",
+                    named(rows),
+                    ["namespace", "pod", "slurm_job", "instance", "device", "partition", "name", "model"],
+                ),
+            ],
+        ),
+        (
+            "Work meters",
+            [
+                graph(
+                    "Work rate",
+                    "flops",
+                    {"{{run}}": f'sum by (run) (rate(accel_work_flop_total{{instance=~"$instance"}}{RATE}))'},
+                    6,
+                ),
+                bars("FLOP", "short", {"{{run}}": work("flop_total")}, 6),
+                bars("NoC bytes", "bytes", {"{{run}}": work("noc_bytes_total")}, 6),
+                bars(
+                    "FLOP per NoC byte",
+                    "none",
+                    {
+                        "{{run}}": 'topk(10, avg by (run) (accel_work_intensity_flop_per_byte{instance=~"$instance"}))'
+                    },
+                    6,
+                ),
+            ],
+        ),
+    )
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("dashboards")
+    for make in (fleet, device, workloads):
+        (folder / f"{make.__name__}.json").write_text(make())

@@ -1,0 +1,55 @@
+{{- define "accel.name" -}}
+{{- ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) (contains .Chart.Name .Release.Name) | trunc 50 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "accel.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "accel.metadata" -}}
+name: {{ include "accel.name" .root }}{{ .suffix }}
+namespace: {{ .root.Release.Namespace }}
+labels:
+  {{- include "accel.selector" .root | nindent 2 }}
+  app.kubernetes.io/version: {{ .root.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ .root.Release.Service }}
+  {{- with .labels }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end }}
+
+{{/* What is not granted is switched off, so that it is not reported as a fault. */}}
+{{- define "accel.config" -}}
+{{- $backends := dict -}}
+{{- if not .Values.nvidia.enabled }}{{ $_ := set $backends "enabled" (list "amd" "furiosa" "host" "intel" "tenstorrent") }}{{ end -}}
+{{- if not .Values.deviceNodes.enabled }}{{ $_ := set $backends "amd" (dict "sample_rate" 0) }}{{ end -}}
+{{- $workloads := dict "kubelet" .Values.kubelet.enabled "processes" .Values.processes.enabled -}}
+{{- mergeOverwrite (dict "backends" $backends "workloads" $workloads) (deepCopy .Values.config) | toYaml -}}
+{{- end }}
+
+{{/* Each host path, mounted read-only under /host: name, path there, path on the host, type. */}}
+{{- define "accel.hostPaths" -}}
+- [sys, /sys, /sys, Directory]
+{{- if .Values.processes.enabled }}
+- [proc, /proc, /proc, Directory]
+- [pod-names, /var/log/pods, /var/log/pods, ""]
+- [container-names, /var/log/containers, /var/log/containers, ""]
+{{- else }}
+- [stat, /proc/stat, /proc/stat, File]
+- [meminfo, /proc/meminfo, /proc/meminfo, File]
+{{- end }}
+{{- if .Values.kubelet.enabled }}
+- [pod-resources, /var/lib/kubelet/pod-resources, {{ .Values.kubelet.directory | quote }}, Directory]
+{{- end }}
+{{- if .Values.deviceNodes.enabled }}
+- [dev, /dev, /dev, Directory]
+{{- end }}
+{{- end }}
+
+{{- define "accel.probe" -}}
+{{- if .root.Values.webConfigSecret -}}
+tcpSocket: {port: metrics}
+{{- else -}}
+httpGet: {path: {{ .path }}, port: metrics}
+{{- end }}
+timeoutSeconds: 5
+{{- end }}

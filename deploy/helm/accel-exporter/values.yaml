@@ -1,0 +1,75 @@
+image:
+  repository: accel-exporter # Build it from deploy/Dockerfile and push it where your nodes can pull it.
+  tag: "" # Default: the chart's appVersion.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# By default the pod runs as nobody, without capabilities, and sees the host's /sys, /proc/stat and
+# /proc/meminfo, read-only. Each switch below grants more, and says what.
+
+kubelet:
+  # Which pod holds which device. Grants: user root (no capability), and the kubelet's PodResources socket.
+  enabled: false
+  directory: /var/lib/kubelet/pod-resources
+
+processes:
+  # Use measured per workload. Grants: user root, the host's PIDs and /proc, SYS_PTRACE and
+  # DAC_READ_SEARCH, and /var/log/pods and /var/log/containers for their names.
+  # With these, the container could read any process's memory.
+  enabled: false
+
+deviceNodes:
+  # AMD perf blocks and MI300 partitions. Grants: a privileged root container with the host's /dev,
+  # which is Kubernetes' only way to open a device without taking it from the workloads.
+  enabled: false
+
+nvidia:
+  # NVIDIA GPUs. Grants: NVML and every GPU's device nodes, through NVIDIA's container runtime.
+  # No GPU is requested, so none is taken from the workloads.
+  enabled: false
+  runtimeClassName: nvidia # Empty where NVIDIA's runtime is the default.
+  # MIG instances. Grants: SYS_ADMIN and user root, which the runtime demands for MIG monitoring.
+  mig: false
+
+# Any keys of config/example.yaml. They win over what the switches set.
+config: {}
+
+# A Secret with web.yaml, for TLS and basic auth, and the files that it names. Probes then use TCP.
+webConfigSecret: ""
+
+port: 9455
+
+# From docs/performance.md: room for the NVML child, a second one on trial, and the kubelet client.
+resources:
+  requests: {cpu: 10m, memory: 80Mi}
+  limits: {memory: 192Mi}
+
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+priorityClassName: ""
+podAnnotations: {}
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists}
+  - {key: amd.com/gpu, operator: Exists}
+  - {key: furiosa.ai/rngd, operator: Exists}
+  - {key: tenstorrent.com/wormhole, operator: Exists}
+  - {key: tenstorrent.com/blackhole, operator: Exists}
+  - {key: gpu.intel.com/i915, operator: Exists}
+  - {key: gpu.intel.com/xe, operator: Exists}
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+  endpoint: {} # More fields of the endpoint, such as scheme, tlsConfig and basicAuth.
+
+prometheusRule:
+  enabled: false
+  labels: {}
+  docsUrl: "" # Where your copy of docs/ is served; it makes each runbook_url a full link.
+
+dashboards:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"

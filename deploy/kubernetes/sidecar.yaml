@@ -1,0 +1,56 @@
+# A workload with accel-exporter beside it, reporting only this pod's devices. Needs Kubernetes 1.29.
+# Replace the `workload` container with yours. docs/deploying.md gives each vendor's limits.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: workload-with-accel-exporter
+  annotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "9455"
+spec:
+  # The sidecar learns which devices are this pod's from the other containers' /dev, through /proc.
+  # That takes a shared process namespace, and one user and group for both.
+  shareProcessNamespace: true
+  automountServiceAccountToken: false
+  # For NVIDIA: runtimeClassName: nvidia, and the two variables below.
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 1000
+    runAsGroup: 1000
+    seccompProfile: {type: RuntimeDefault}
+  initContainers:
+    - name: accel-exporter
+      image: accel-exporter:0.1.0
+      restartPolicy: Always
+      args:
+        - --sidecar.pod=$(POD_NAMESPACE)/$(POD_NAME)
+        - --backends=amd,furiosa,intel,nvidia,tenstorrent
+      env:
+        - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+        - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+        - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+        # - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+        # - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+      ports:
+        - {name: accel-metrics, containerPort: 9455}
+      # No readiness probe: monitoring must never take the workload out of its Service.
+      livenessProbe:
+        httpGet: {path: /-/healthy, port: accel-metrics}
+        initialDelaySeconds: 10
+      resources:
+        requests: {cpu: 10m, memory: 64Mi}
+        limits: {memory: 160Mi}
+      securityContext:
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+        capabilities: {drop: [ALL]}
+  containers:
+    - name: workload
+      image: debian:stable-slim
+      command: [sleep, infinity]
+      resources:
+        limits:
+          amd.com/gpu: 1
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}

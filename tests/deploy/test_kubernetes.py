@@ -1,0 +1,310 @@
+"""The chart and the sidecar, on a real API server. No pod runs there, so the containers are started by hand."""
+
+import json
+import os
+import re
+import ssl
+import subprocess
+from contextlib import ExitStack, closing
+
+import pytest
+import yaml
+
+from exporter.demo import tree
+from tests.support import needs
+from tests.support.kubelet import pod
+from tests.support.running import Daemon, Process, eventually, free_port, get
+from tests.support.trees import A, B, amd_card
+
+DEPLOY = needs.PROJECT / "deploy"
+CHART = DEPLOY / "helm/accel-exporter"
+MONITORING = {
+    "serviceMonitor": {"enabled": True},
+    "prometheusRule": {"enabled": True},
+    "dashboards": {"enabled": True},
+}
+# Each switch, and all that it may grant.
+SWITCHES = {
+    "default": ({}, set()),
+    "kubelet": ({"kubelet": {"enabled": True}}, {"root", "/var/lib/kubelet/pod-resources"}),
+    "processes": (
+        {"processes": {"enabled": True}},
+        {"root", "hostPID", "SYS_PTRACE", "DAC_READ_SEARCH", "/proc", "/var/log/pods", "/var/log/containers"},
+    ),
+    "device-nodes": ({"deviceNodes": {"enabled": True}}, {"root", "privileged", "/dev"}),
+    "nvidia": ({"nvidia": {"enabled": True}}, {"nvidia"}),
+    "mig": ({"nvidia": {"enabled": True, "mig": True}}, {"nvidia", "root", "SYS_ADMIN"}),
+    "monitoring": (MONITORING | {"config": {"labels": {"site": "a"}, "poll": {"interval": 1}}}, set()),
+    "web": ({"webConfigSecret": "web"}, set()),
+}
+
+
+def custom_resource(kind):
+    names = {"kind": kind, "plural": f"{kind.lower()}s"}
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    version = {"name": "v1", "served": True, "storage": True, "schema": schema}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{names['plural']}.monitoring.coreos.com"},
+        "spec": {
+            "group": "monitoring.coreos.com",
+            "scope": "Namespaced",
+            "names": names,
+            "versions": [version],
+        },
+    }
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Runs kubectl or helm against a fresh API server on loopback."""
+    folder = tmp_path_factory.mktemp("cluster")
+    etcd, peers, api = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
+    programs = {
+        name: needs.program(name) for name in ("etcd", "kube-apiserver", "kubectl", "helm", "openssl")
+    }
+    subprocess.run([programs["openssl"], "genrsa", "-out", folder / "key"], check=True, capture_output=True)
+    kubeconfig = {
+        "current-context": "test",
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "clusters": [
+            {
+                "name": "test",
+                "cluster": {"server": f"https://127.0.0.1:{api}", "certificate-authority": "apiserver.crt"},
+            }
+        ],
+        "users": [{"name": "test", "user": {"token": "token"}}],
+    }
+    tree.write(folder, {"tokens": "token,test,1,system:masters", "kubeconfig": yaml.safe_dump(kubeconfig)})
+    etcd_flags = {
+        "data-dir": folder / "etcd",
+        "listen-client-urls": etcd,
+        "advertise-client-urls": etcd,
+        "listen-peer-urls": peers,
+    }
+    api_flags = {
+        "etcd-servers": etcd,
+        "bind-address": "127.0.0.1",
+        "advertise-address": "127.0.0.1",
+        "secure-port": api,
+        "cert-dir": folder,
+        "token-auth-file": folder / "tokens",
+        "endpoint-reconciler-type": "none",
+        "allow-privileged": "true",
+        "disable-admission-plugins": "ServiceAccount",
+        "service-account-issuer": "https://issuer.invalid",
+        "service-account-key-file": folder / "key",
+        "service-account-signing-key-file": folder / "key",
+    }
+
+    def command(name, *arguments, stdin=None, check=True):
+        environment = {**os.environ, "KUBECONFIG": str(folder / "kubeconfig"), "HOME": str(folder)}
+        done = subprocess.run(
+            [programs[name], *map(str, arguments)],
+            input=stdin,
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
+        assert not (check and done.returncode), done.stderr
+        return done
+
+    with ExitStack() as stack:
+        for name, flags in (("etcd", etcd_flags), ("kube-apiserver", api_flags)):
+            stack.enter_context(
+                closing(
+                    Process(
+                        [programs[name], *(f"--{k}={v}" for k, v in flags.items())], folder / f"{name}.log"
+                    )
+                )
+            )
+        eventually(lambda: (folder / "apiserver.key").exists(), 90)
+        trust = ssl.create_default_context(cafile=folder / "apiserver.crt")
+        eventually(
+            lambda: (
+                get(f"https://127.0.0.1:{api}/readyz", {"Authorization": "Bearer token"}, trust)[0] == 200
+            ),
+            90,
+        )
+        command(
+            "kubectl",
+            "apply",
+            "-f",
+            "-",
+            stdin=yaml.safe_dump_all(map(custom_resource, ("ServiceMonitor", "PrometheusRule"))),
+        )
+        command("kubectl", "wait", "--for=condition=established", "crd", "--all")
+        yield command
+
+
+def install(cluster, namespace, values):
+    """The objects as the API server holds them, by kind and name."""
+    cluster(
+        "helm",
+        "install",
+        "accel-exporter",
+        CHART,
+        "-n",
+        namespace,
+        "--create-namespace",
+        "-f",
+        "-",
+        stdin=json.dumps(values),
+    )
+    kinds = "daemonsets,configmaps,services,servicemonitors,prometheusrules"
+    items = json.loads(cluster("kubectl", "get", kinds, "-n", namespace, "-o", "json").stdout)["items"]
+    return {(item["kind"], item["metadata"]["name"].removeprefix("accel-exporter")): item for item in items}
+
+
+def grants(spec):
+    (container,) = spec["containers"]
+    security = container["securityContext"]
+    assert security["readOnlyRootFilesystem"]
+    assert security["capabilities"]["drop"] == ["ALL"]
+    assert all(mount["readOnly"] for mount in container["volumeMounts"])
+    assert {name for amounts in container["resources"].values() for name in amounts} == {"cpu", "memory"}
+    flags = {
+        "root": spec["securityContext"]["runAsUser"] == 0,
+        "hostPID": spec.get("hostPID"),
+        "privileged": security["privileged"],
+    }
+    flags["nvidia"] = spec.get("runtimeClassName")
+    paths = {volume["hostPath"]["path"] for volume in spec["volumes"] if "hostPath" in volume}
+    return {*(name for name, on in flags.items() if on), *security["capabilities"].get("add", ()), *paths} - {
+        "/sys",
+        "/proc/stat",
+        "/proc/meminfo",
+    }
+
+
+def start_container(own, objects, root, tmp_path):
+    """Lays out the container's mounts in a folder, with `root` as the host, and runs its arguments."""
+    spec = objects["DaemonSet", ""]["spec"]["template"]["spec"]
+    (container,) = spec["containers"]
+    volumes = {volume["name"]: volume for volume in spec["volumes"]}
+    for mount in container["volumeMounts"]:
+        volume, place = volumes[mount["name"]], tmp_path / f"container{mount['mountPath']}"
+        if "hostPath" in volume:
+            tree.link(place, root / volume["hostPath"]["path"][1:])
+        else:
+            tree.write(
+                place, objects["ConfigMap", ""]["data"] if "configMap" in volume else {"web.yaml": "{}"}
+            )
+    arguments = [
+        re.sub(r"=:\d+", "=127.0.0.1:0", word).replace("=/", f"={tmp_path}/container/")
+        for word in container["args"]
+    ]
+    return container, own(Daemon(tmp_path / "container.log", *arguments, "--poll.interval=200ms"))
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_each_switch_installs_grants_only_its_own_and_starts_the_exporter(
+    cluster, own, root, gpus, kubelet, switch
+):
+    values, allowed = SWITCHES[switch]
+    objects = install(cluster, switch, values)
+    assert grants(objects["DaemonSet", ""]["spec"]["template"]["spec"]) == allowed
+    amd_card(root)
+    gpus.add()
+    tree.write(
+        root,
+        {
+            "proc/stat": "cpu  1 2 3 4 5 6 7 8 9 0",
+            "proc/meminfo": "MemTotal: 8 kB\nMemFree: 2 kB\nMemAvailable: 4 kB",
+        },
+    )
+    tree.drm_client(tree.process(root, 100, pod="team/seen", nodes=["/dev/dri/renderD128"]), A, 1, 1, 4096)
+    kubelet.pods = [pod("placed", A)]
+    (root / "c").mkdir()
+    container, exporter = start_container(own, objects, root, root / "c")
+    holders = {"kubelet": {"placed"}, "processes": {"seen"}}.get(switch, set())
+    exporter.after_polls(3)
+    metrics = exporter.until(lambda metrics: set(metrics.by("pod", "accel_allocation_info")) == holders)
+    assert metrics.by("vendor", "accel_device_up") == {"amd": 1} | (
+        {"nvidia": 1} if "nvidia" in allowed else {}
+    )
+    assert metrics("accel_host_memory_total_bytes") == 8192
+    assert "level=warning" not in exporter.log()
+    for probe in ("livenessProbe", "readinessProbe"):
+        assert switch == "web" or get(exporter.url + container[probe]["httpGet"]["path"])[0] == 200
+
+
+def test_the_chart_ships_the_projects_own_rules_and_dashboards(cluster):
+    objects = install(cluster, "shipped", MONITORING)
+    groups = [
+        group
+        for path in sorted((DEPLOY / "prometheus").iterdir())
+        for group in yaml.safe_load(path.read_text())["groups"]
+    ]
+    assert objects["PrometheusRule", ""]["spec"]["groups"] == groups
+    for name in ("fleet", "device", "workloads"):
+        assert objects["ConfigMap", f"-{name}"]["data"] == {
+            f"accel-{name}.json": (DEPLOY / f"grafana/dashboards/{name}.json").read_text()
+        }
+
+
+def test_workload_labels_reach_prometheus_and_the_exporters_own_pod_does_not(
+    cluster, root, kubelet, daemon, prometheus
+):
+    (endpoint,) = install(cluster, "labels", MONITORING)["ServiceMonitor", ""]["spec"]["endpoints"]
+    amd_card(root)
+    kubelet.pods = [pod("trainer", A)]
+    exporter = daemon()
+    # The target labels and the spelling that the Prometheus operator would generate.
+    stamped = {
+        "namespace": "monitoring",
+        "pod": "accel-exporter-x",
+        "container": "accel-exporter",
+        "__meta_kubernetes_pod_node_name": "node-1",
+    }
+    relabel = [
+        {re.sub("[A-Z]", lambda c: f"_{c[0].lower()}", key): value for key, value in rule.items()}
+        for rule in endpoint["relabelings"]
+    ]
+    targets = [{"targets": [f"127.0.0.1:{exporter.port}"], "labels": stamped}]
+    server = prometheus(
+        exporter,
+        job={"honor_labels": endpoint["honorLabels"], "relabel_configs": relabel, "static_configs": targets},
+    )
+    device = {"job": "accel-exporter", "instance": "node-1", "vendor": "amd", "device": A}
+    assert eventually(lambda: server.query("accel_allocation_info * 1"))[0]["metric"] == device | {
+        "namespace": "team",
+        "pod": "trainer",
+        "container": "main",
+    }
+    assert server.query("accel_power_watts * 1")[0]["metric"] == device
+
+
+def test_a_mistyped_value_is_refused(cluster):
+    assert "kublet" in cluster("helm", "template", CHART, "--set", "kublet.enabled=true", check=False).stderr
+
+
+def test_the_sidecar_passes_the_restricted_standard_and_reports_its_pods_device(cluster, root, daemon):
+    cluster("kubectl", "create", "namespace", "team")
+    cluster("kubectl", "label", "namespace", "team", "pod-security.kubernetes.io/enforce=restricted")
+    applied = json.loads(
+        cluster(
+            "kubectl", "apply", "-n", "team", "-f", DEPLOY / "kubernetes/sidecar.yaml", "-o", "json"
+        ).stdout
+    )
+    (sidecar,) = applied["spec"]["initContainers"]
+    assert sidecar["restartPolicy"] == "Always"
+    fields = {
+        variable["name"]: variable["valueFrom"]["fieldRef"]["fieldPath"].split(".")
+        for variable in sidecar["env"]
+    }
+    arguments = [
+        re.sub(r"\$\((\w+)\)", lambda name: applied[fields[name[1]][0]][fields[name[1]][1]], word)
+        for word in sidecar["args"]
+    ]
+    amd_card(root)
+    amd_card(root, B, 1)
+    tree.write(root, {"proc/20/root/dev/dri/renderD129": ""})
+    metrics = daemon(*arguments).until(lambda metrics: metrics.find("accel_power_watts"))
+    assert metrics.labels("accel_power_watts") == {
+        "vendor": "amd",
+        "device": B,
+        "namespace": "team",
+        "pod": applied["metadata"]["name"],
+    }

@@ -1,0 +1,125 @@
+"""The alerts and recording rules, under `promtool test rules`."""
+
+import re
+import subprocess
+
+import pytest
+import yaml
+
+from tests.support import needs
+
+FOLDER = needs.PROJECT / "deploy/prometheus"
+ALERTS = {
+    rule["alert"]: rule for rule in yaml.safe_load((FOLDER / "alerts.yaml").read_text())["groups"][0]["rules"]
+}
+NODE = 'job="accel",instance="n1"'
+CARD = f'{NODE},vendor="nvidia",device="d0"'
+ON, OFF = "1x120", "0x120"
+HEALTHY = {
+    f"up{{{NODE}}}": ON,
+    f"accel_exporter_build_info{{{NODE}}}": ON,
+    f"accel_exporter_polls_total{{{NODE}}}": "0+12x120",
+    **{
+        f'accel_device_state{{{CARD},state="{state}"}}': OFF
+        for state in ("lost", "hung", "no_driver", "error", "denied", "suspended")
+    },
+    f'accel_allocation_info{{{CARD},namespace="team",pod="one",container="main"}}': ON,
+    f"accel_busy_seconds_total{{{CARD}}}": "0+54x120",
+    f"accel_energy_joules_total{{{CARD}}}": "0+18000x120",
+    f'accel_ecc_errors_total{{{CARD},type="corrected"}}': "0+1x120",
+    f'accel_ecc_errors_total{{{CARD},type="uncorrected"}}': "3x120",
+    f'accel_nvidia_xid_errors_total{{{CARD},code="13"}}': "_x80 1+1x40",
+    f'accel_throttled_seconds_total{{{CARD},reason="power"}}': "0+60x120",
+    f'accel_throttled_seconds_total{{{CARD},reason="thermal"}}': "0+3x120",
+    f"accel_pcie_lanes{{{CARD}}}": "16x120",
+    f"accel_pcie_max_lanes{{{CARD}}}": "16x120",
+}
+NARROW, IDLE = {f"accel_pcie_lanes{{{CARD}}}": "8x120"}, {f"accel_busy_seconds_total{{{CARD}}}": OFF}
+SUSPENDED = {
+    name: values
+    for name, values in HEALTHY.items()
+    if re.match(r"up|accel_(exporter|device|allocation)", name)
+}
+SUSPENDED[f'accel_device_state{{{CARD},state="suspended"}}'] = ON
+FAULTS = [
+    ("AcceleratorLost", {f'accel_device_state{{{CARD},state="lost"}}': ON}),
+    ("AcceleratorHung", {f'accel_device_state{{{CARD},state="hung"}}': ON}),
+    ("AcceleratorWithoutDriver", {f'accel_device_state{{{CARD},state="no_driver"}}': ON}),
+    ("AcceleratorUnreadable", {f'accel_device_state{{{CARD},state="denied"}}': ON}),
+    ("AcceleratorUncorrectedEcc", {f'accel_ecc_errors_total{{{CARD},type="uncorrected"}}': "3x90 4x30"}),
+    ("AcceleratorFatalXid", {f'accel_nvidia_xid_errors_total{{{CARD},code="79"}}': "_x90 1x30"}),
+    ("AcceleratorFatalXid", {f'accel_nvidia_xid_errors_total{{{CARD},code="48"}}': "1x90 2x30"}),
+    (
+        "AcceleratorThermalThrottling",
+        {f'accel_throttled_seconds_total{{{CARD},reason="thermal"}}': "0+50x120"},
+    ),
+    ("AcceleratorPcieLinkNarrowed", NARROW),
+    ("AcceleratorAllocatedButIdle", IDLE | NARROW),
+    ("AccelExporterStalled", {f"accel_exporter_polls_total{{{NODE}}}": "7x120"}),
+    ("AccelExporterDown", {f"up{{{NODE}}}": "1x60 0x60", f"accel_exporter_build_info{{{NODE}}}": "1x60"}),
+]
+
+
+def promtool(tmp_path, series, expected):
+    """`expected` maps each expression to its samples, by labels, 100 minutes in."""
+    checks = [
+        {
+            "expr": expression,
+            "eval_time": "100m",
+            "exp_samples": [{"labels": k, "value": v} for k, v in samples.items()],
+        }
+        for expression, samples in expected.items()
+    ]
+    inputs = [{"series": name, "values": values} for name, values in series.items()]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
+    (tmp_path / "test.yaml").write_text(
+        yaml.safe_dump({"rule_files": [str(FOLDER / "*.yaml")], "tests": [test]})
+    )
+    done = subprocess.run(
+        [needs.program("promtool"), "test", "rules", tmp_path / "test.yaml"], capture_output=True, text=True
+    )
+    return "" if done.returncode == 0 else done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("alert", "fault"), FAULTS, ids=[alert for alert, _ in FAULTS])
+def test_a_fault_fires_its_alert_and_no_other(tmp_path, alert, fault):
+    firing = {'count by (alertname) (ALERTS{alertstate="firing"})': {f'{{alertname="{alert}"}}': 1}}
+    assert promtool(tmp_path, HEALTHY | fault, firing) == ""
+
+
+@pytest.mark.parametrize("fleet", [HEALTHY, SUSPENDED], ids=["healthy", "suspended"])
+def test_nothing_is_ever_pending_or_firing(tmp_path, fleet):
+    assert promtool(tmp_path, fleet, {"count(last_over_time(ALERTS[100m]))": {}}) == ""
+
+
+def test_every_alert_is_tested_and_links_to_its_runbook_entry():
+    assert {alert for alert, _ in FAULTS} == ALERTS.keys()
+    headings = re.findall(r"(?m)^## (\w+)", (needs.PROJECT / "docs/runbook.md").read_text())
+    assert [rule["annotations"]["runbook_url"] for rule in ALERTS.values()] == [
+        f"docs/runbook.md#{name.lower()}" for name in headings
+    ]
+
+
+UTILIZATION = "sum by (pod) (round(holder:accel_utilization:avg_ratio_rate5m * 100))"
+WATTS = "sum by (pod) (round(holder:accel_energy_joules:rate5m))"
+
+
+def test_a_sole_holder_gets_the_devices_load_and_power_once_for_all_its_containers(tmp_path):
+    second_container = {f'accel_allocation_info{{{CARD},namespace="team",pod="one",container="other"}}': ON}
+    assert (
+        promtool(
+            tmp_path,
+            HEALTHY | second_container,
+            {UTILIZATION: {'{pod="one"}': 90}, WATTS: {'{pod="one"}': 300}},
+        )
+        == ""
+    )
+
+
+def test_pods_that_share_a_device_get_their_measured_load_and_split_its_power(tmp_path):
+    sharing = {
+        f'accel_allocation_info{{{CARD},namespace="team",pod="two",container="main"}}': ON,
+        f'accel_workload_busy_seconds_total{{{CARD},namespace="team",pod="two",container="main"}}': "0+12x120",
+    }
+    expected = {UTILIZATION: {'{pod="two"}': 20}, WATTS: {'{pod="one"}': 150, '{pod="two"}': 150}}
+    assert promtool(tmp_path, HEALTHY | sharing, expected) == ""
