@@ -330,3 +330,17 @@ def test_any_fdinfo_gives_a_share_of_time_or_nothing(before, after, seconds):
     )
     assert 0 <= (new.busy_since(old, seconds) or 0) <= 1
     assert (new.memory or 0) >= 0
+
+
+def test_a_held_range_of_pes_has_its_own_utilization_and_busy_time(root, kubelet, stepper):
+    npu = tree.Rngd(root, 0, A)
+    npu.allocate({range(2): 1 << 30})
+    kubelet.pods = [pod("one", f"{npu.uuid}_cores_0-1")]
+    poll, times = stepper(), []
+    for step in (1, 2, 3):
+        npu.count(0, 1000 * step, 200 * step)
+        npu.count(1, 1000 * step, 600 * step)
+        metrics = poll()
+        times.append(poll.snapshot.devices[0].read_at)
+    assert metrics.by("partition", "accel_utilization_ratio") == pytest.approx({"": 0.1, "0-1": 0.4})
+    assert metrics("accel_busy_seconds_total", partition="0-1") == pytest.approx(0.4 * (times[2] - times[1]))

@@ -8,9 +8,13 @@ from __future__ import annotations
 
 import os
 
+from msgspec.structs import replace
+
 from exporter.linux.files import Files
 from exporter.model import problems
+from exporter.model.snapshot import DeviceView
 from exporter.polling.background import Unavailable
+from exporter.workloads.directory import pe_numbers
 
 NODE_FOLDERS = ("", "dri/", "rngd/", "tenstorrent/")
 NVIDIA_VARIABLE = b"NVIDIA_VISIBLE_DEVICES="
@@ -47,3 +51,28 @@ def _identity(folder: Files) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
+
+
+def widest(view: DeviceView, partitions: set[str]) -> set[str]:
+    """What a container holds, from all the nodes that it was given."""
+    if view.device.partitions:
+        # A MIG device comes with its GPU's node.
+        return partitions - {""} or {""}
+    if "" in partitions:
+        return {""}
+    # A range of PEs comes with a node for each smaller range in it.
+    spans = {part: set(pe_numbers(part)) for part in partitions}
+    return {part for part, span in spans.items() if not any(span < other for other in spans.values())}
+
+
+def only(view: DeviceView, partitions: set[str]) -> DeviceView:
+    """Leaves out other pods' partitions and PEs. What is measured for the whole device stays."""
+    pes = {str(pe) for part in partitions for pe in pe_numbers(part)}
+    values = {
+        series: value
+        for series, value in view.values.items()
+        if series.partition in ("", *partitions)
+        and (series.metric.labels != ("pe",) or series.labels[0] in pes)
+    }
+    own = tuple(part for part in view.device.partitions if part.id in partitions)
+    return replace(view, values=values, device=replace(view.device, partitions=own))

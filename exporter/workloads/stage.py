@@ -17,8 +17,9 @@ from exporter.model.metric import Values, known
 from exporter.model.snapshot import FRESH_INTERVALS, DeviceView, Snapshot
 from exporter.polling.background import BRIEF_SECONDS, Background
 from exporter.workloads import sidecar
-from exporter.workloads.directory import Directory, pe_numbers
+from exporter.workloads.directory import Directory
 from exporter.workloads.holder import Holder, Place
+from exporter.workloads.pe_ranges import PeRanges
 from exporter.workloads.processes import Processes, Use
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class WorkloadStage:
         self._kubelet = Background("kubelet", self._ask_kubelet)
         self._processes = Background("processes", self._measure)
         self._sidecar = Background("sidecar", lambda: sidecar.device_names(root))
+        self._pe_ranges = PeRanges()
         self._published: set[Row] = set()
 
     def apply(self, snapshot: Snapshot, *, patient: bool) -> Snapshot:
@@ -85,6 +87,7 @@ class WorkloadStage:
         rows = sorted(held | uses.keys(), key=lambda row: (row not in self._published, row))
         limit = self.settings.workloads.limit
         self._published = set(rows[:limit])
+        self._pe_ranges.keep({place for place, _ in self._published})
         by_device: defaultdict[str, list[Row]] = defaultdict(list)
         for row in rows[:limit]:
             by_device[row[0].device].append(row)
@@ -99,7 +102,7 @@ class WorkloadStage:
                     m.WORKLOAD_MEMORY(use.memory, *holder, partition=partition),
                     m.WORKLOAD_BUSY_SECONDS(use.busy, *holder, partition=partition),
                 )
-                values |= _pe_utilization(view, partition)
+                values |= self._pe_ranges.activity(view, partition)
             views.append(view.adding(values))
         dropped = known(m.WORKLOADS_DROPPED(max(len(rows) - limit, 0)))
         return replace(snapshot.adding(dropped), devices=tuple(views))
@@ -112,9 +115,9 @@ class WorkloadStage:
         views, rows = [], set()
         for view in snapshot.devices:
             if view.device.id in found:
-                partitions = _widest(view, found[view.device.id])
+                partitions = sidecar.widest(view, found[view.device.id])
                 rows |= {(Place(view.device.id, part), Holder(*pod.split("/"))) for part in partitions}
-                views.append(view if partitions == {""} else _only(view, partitions))
+                views.append(view if partitions == {""} else sidecar.only(view, partitions))
         return self._attach(replace(snapshot, devices=tuple(views)), rows, {})
 
 
@@ -124,36 +127,3 @@ def _allocations(snapshot: Snapshot, claims: list[Claim]) -> set[Row]:
     directory = Directory(view.device for view in snapshot.devices)
     places = ((next(filter(None, map(directory.find, names)), None), holder) for holder, names in claims)
     return {(place, holder) for place, holder in places if place}
-
-
-def _pe_utilization(view: DeviceView, partition: str) -> Values:
-    """A range of PEs becomes a partition when someone holds it."""
-    ratios = [view.get(m.PE_UTILIZATION, str(pe)) for pe in pe_numbers(partition)]
-    if not ratios or None in ratios:
-        return {}
-    return known(m.UTILIZATION(sum(filter(None, ratios)) / len(ratios), partition=partition))
-
-
-def _widest(view: DeviceView, partitions: set[str]) -> set[str]:
-    """What a container holds, from all the nodes that it was given."""
-    if view.device.partitions:
-        # A MIG device comes with its GPU's node.
-        return partitions - {""} or {""}
-    if "" in partitions:
-        return {""}
-    # A range of PEs comes with a node for each smaller range in it.
-    spans = {part: set(pe_numbers(part)) for part in partitions}
-    return {part for part, span in spans.items() if not any(span < other for other in spans.values())}
-
-
-def _only(view: DeviceView, partitions: set[str]) -> DeviceView:
-    """Leaves out other pods' partitions and PEs. What is measured for the whole device stays."""
-    pes = {str(pe) for part in partitions for pe in pe_numbers(part)}
-    values = {
-        series: value
-        for series, value in view.values.items()
-        if series.partition in ("", *partitions)
-        and (series.metric.labels != ("pe",) or series.labels[0] in pes)
-    }
-    own = tuple(part for part in view.device.partitions if part.id in partitions)
-    return replace(view, values=values, device=replace(view.device, partitions=own))
