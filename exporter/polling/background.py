@@ -59,7 +59,8 @@ class Background(Generic[T]):
         began = time.monotonic()
         with problems.collect() as found:
             try:
-                self._result = self._fetch(), time.monotonic()
+                # An answer that was slow in coming is as old as the question.
+                self._result = self._fetch(), began
                 self._up, self._last_success = True, time.time()
             except Exception as error:
                 self._up = False

@@ -1,0 +1,219 @@
+"""python -m benchmarks [NAME...]. Without a name, all but the soak."""
+
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from os import environ
+from pathlib import Path
+
+from benchmarks import probe
+from benchmarks.soak import soak
+from exporter.demo import tree
+from tests.support import needs, nvml, trees
+from tests.support.kubelet import Kubelet, pod
+from tests.support.running import Daemon, Process, eventually, free_port, get
+
+
+class Bench(ExitStack):
+    def folder(self):
+        return Path(self.enter_context(tempfile.TemporaryDirectory()))
+
+    def exporter(self, root, *flags, config="{}", **options):
+        folder = self.folder()
+        (folder / "config.yaml").write_text(config)
+        daemon = Daemon(
+            folder / "log", "--path.rootfs", root, "--config.file", folder / "config.yaml", *flags, **options
+        )
+        self.enter_context(closing(daemon))
+        eventually(lambda: get(f"{daemon.url}/-/ready")[0] == 200)
+        return daemon
+
+    def peer(self, command, port, **options):
+        process = self.enter_context(closing(Process(command, self.folder() / "log", **options)))
+        eventually(lambda: get(f"http://127.0.0.1:{port}/metrics")[0] == 200)
+        return process
+
+    def radeons(self, busy=None):
+        """The eight-card capture. With `busy`, also this machine's /proc, as a real node has."""
+        root = needs.capture("amd/eight-rx6900xt", self.folder())
+        if busy is not None:
+            (root / "proc").symlink_to("/proc")
+            for number, card in enumerate(sorted((root / "sys/bus/pci/devices").iterdir())):
+                tree.write(
+                    card,
+                    {
+                        "gpu_busy_percent": busy,
+                        "ip_discovery/die/0/GC/0/major": 10,
+                        "ip_discovery/die/0/GC/0/minor": 3,
+                    },
+                )
+                tree.write(root, {f"dev/dri/renderD{128 + number}": b""})
+        return root
+
+    def h100s(self):
+        scenario = nvml.Scenario(self.folder(), nvml.build(self.folder()))
+        for _ in range(8):
+            scenario.add(**nvml.NVLINK | {"field91": 18, "sleeping_call": 1})
+        return scenario.root, {**environ, **scenario.environment}
+
+
+def row(what, value, unit, target=None, peer=None):
+    judged = value if peer is None else value / peer
+    beside = "" if peer is None else f"peer {peer:.3g} {unit}, ratio 1/{peer / value:.1f}"
+    goal = (
+        ""
+        if target is None
+        else f"target {f'1/{1 / target:.0f}' if peer else target}: {'met' if judged <= target else 'MISSED'}"
+    )
+    print(f"  {what:<44}{value:>8.3g} {unit:<4} {beside:<36}{goal}".rstrip(), flush=True)
+
+
+def against(bench, root, peer, port, latency_target, cpu_target, **options):
+    ours = bench.exporter(
+        root, "--poll.interval=250ms", config="backends: {amd: {sample_rate: 0}}", **options
+    )
+    time.sleep(1)
+    print(f"  series: ours {probe.Scraper(ours.port).series()}, peer {probe.Scraper(port).series()}")
+    cpu = probe.cpu_per_cycle([(ours.ps, ours.port), (peer.ps, port)], 0.25, 80)
+    ours.close()
+    ours = bench.exporter(root, config="backends: {amd: {sample_rate: 0}}", **options)
+    time.sleep(5.5)
+    (median, p99), (peer_median, peer_p99) = probe.latencies([ours.port, port])
+    row("scrape, median", median, "ms", latency_target, peer_median)
+    row("scrape, p99", p99, "ms", latency_target, peer_p99)
+    row("CPU for one poll and one scrape", cpu[0], "ms", cpu_target, cpu[1])
+    row("PSS", probe.mebibytes(ours.ps), "MiB", peer=probe.mebibytes(peer.ps))
+
+
+def node_exporter(bench):
+    """Eight RX 6900 XTs, beside node_exporter's drm and hwmon collectors."""
+    root, port = bench.radeons(), free_port()
+    collectors = "--collector.disable-defaults", "--collector.drm", "--collector.hwmon"
+    command = [
+        needs.program("prometheus-node-exporter"),
+        *collectors,
+        f"--path.sysfs={root}/sys",
+        f"--web.listen-address=127.0.0.1:{port}",
+    ]
+    against(bench, root, bench.peer(command, port), port, 1 / 20, 1 / 2)
+
+
+def nvitop(bench):
+    """Eight H100s with 18 NVLinks each on the NVML stand-in, beside nvitop-exporter."""
+    (root, environment), port = bench.h100s(), free_port()
+    command = [
+        Path(sys.executable).with_name("nvitop-exporter"),
+        "-B",
+        "127.0.0.1",
+        "-p",
+        port,
+        "--interval",
+        "0.25",
+    ]
+    against(bench, root, bench.peer(command, port, env=environment), port, 1 / 10, 1 / 3, env=environment)
+
+
+def percent_of_a_core(daemons, seconds):
+    """At the default interval, each scraped every 15 s."""
+    return [ms / 150 for ms in probe.cpu_per_cycle([(d.ps, d.port) for d in daemons], 15, seconds // 15)]
+
+
+def footprint(bench):
+    """Default settings, eight devices, with this machine's /proc; each exporter runs alone."""
+    radeons = bench.radeons(busy=0)
+    h100s, environment = bench.h100s()
+    (h100s / "proc").symlink_to("/proc")
+    for name, root, options, target in (
+        ("AMD", radeons, {}, 48),
+        ("NVIDIA", h100s, {"env": environment}, 72),
+    ):
+        starts = []
+        for _ in range(5):
+            began = time.monotonic()
+            with closing(bench.exporter(root, **options)) as daemon:
+                assert len(daemon.scrape().find("accel_power_watts")) == 8
+                starts.append(time.monotonic() - began)
+        row(f"{name}: start to first complete scrape", statistics.median(starts), "s", 1)
+        with closing(bench.exporter(root, **options)) as daemon:
+            time.sleep(11)
+            row(f"{name}: CPU", percent_of_a_core([daemon], 45)[0], "%", 0.1 if name == "AMD" else None)
+            row(f"{name}: PSS", probe.mebibytes(daemon.ps), "MiB", target)
+            row(f"{name}: resident", probe.mebibytes(daemon.ps, "rss"), "MiB")
+    bench.enter_context(closing(Kubelet(h100s))).pods = [
+        pod(f"pod-{n}", f"nvidia{n % 8}") for n in range(110)
+    ]
+    daemon = bench.exporter(h100s, "--poll.interval=200ms", "--compat=dcgm", env=environment)
+    daemon.after_polls(30)
+    row("NVIDIA, kubelet and --compat: resident", probe.mebibytes(daemon.ps, "rss"), "MiB")
+
+
+def sampling(bench):
+    """Eight busy cards' perf blocks at 20 Hz, through the ioctl shim."""
+    root = bench.radeons(busy=90)
+    for number in range(8):
+        trees.shim_card(root, number, {("STATUS", bit): bit / 31 for bit in range(32)})
+    environment = {**environ, "LD_PRELOAD": trees.build_shim(bench.folder())}
+    on, off = (
+        bench.exporter(root, config=f"backends: {{amd: {{sample_rate: {rate}}}}}", env=environment)
+        for rate in (20, 0)
+    )
+    with_sampling, without = percent_of_a_core([on, off], 30)
+    assert len(on.scrape().find("accel_block_busy_ratio", block="GRBM")) == 8
+    row("CPU of the whole exporter", with_sampling, "%", 1)
+    row("the same without sampling", without, "%")
+
+
+def scale(bench):
+    """Copies of one card. Figures are per series, above what an exporter with no device costs."""
+    (card,) = (needs.capture("amd/rx6900xt", bench.folder()) / "sys/bus/pci/devices").iterdir()
+    measured, eight = {}, None
+    for count in (0, 8, 80, 800):
+        root = bench.folder()
+        for number in range(count):
+            shutil.copytree(
+                card, root / f"sys/bus/pci/devices/{number >> 8:04x}:{number & 255:02x}:00.0", symlinks=True
+            )
+        with closing(
+            bench.exporter(root, "--poll.interval=1s", config="backends: {amd: {sample_rate: 0}}")
+        ) as daemon:
+            daemon.after_polls(3)
+            (cpu,) = probe.cpu_per_cycle([(daemon.ps, daemon.port)], 1, 15)
+            measured[count] = cpu, probe.mebibytes(daemon.ps), probe.Scraper(daemon.port).series()
+        cpu, memory, series = (now - base for now, base in zip(measured[count], measured[0], strict=True))
+        if count:
+            per_series = 1000 * cpu / series, 1024 * memory / series
+            eight = eight or per_series
+            row(
+                f"{count} devices, {series} series: CPU",
+                per_series[0],
+                "us",
+                None if count == 8 else round(eight[0], 1),
+            )
+            row(f"{count} devices: PSS", per_series[1], "KiB", None if count == 8 else round(eight[1], 1))
+
+
+def processes(bench):
+    """Default settings, eight idle cards, on a host with 10,000 more processes."""
+    for _ in range(10_000):
+        sleeper = subprocess.Popen(["sleep", "300"])
+        bench.callback(sleeper.wait)
+        bench.callback(sleeper.kill)
+    daemon = bench.exporter(bench.radeons(busy=0))
+    row("CPU", percent_of_a_core([daemon], 60)[0], "%")
+    row("PSS", probe.mebibytes(daemon.ps), "MiB")
+
+
+BENCHMARKS = {
+    run.__name__: run for run in (node_exporter, nvitop, footprint, sampling, scale, processes, soak)
+}
+
+for name in sys.argv[1:] or list(BENCHMARKS)[:-1]:
+    if name not in BENCHMARKS:
+        sys.exit(f"no benchmark {name!r}; choose from {', '.join(BENCHMARKS)}")
+    print(f"{name}: {BENCHMARKS[name].__doc__}", flush=True)
+    with Bench() as bench:
+        BENCHMARKS[name](bench)
