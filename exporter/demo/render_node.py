@@ -21,7 +21,7 @@ class RenderNode:
         self._duties = duties
         self._word = 0
 
-    def ioctl(self, request: int, argument: bytes) -> None:
+    def ioctl(self, request: int, argument: bytearray) -> None:
         pointer, size, query, first, count, *_ = ioctl.INFO.unpack(argument)
         answer = array("I", [0] * (size // 4))
         if query == ioctl.DEV_INFO:

@@ -18,7 +18,7 @@ _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.EOPNOTSUPP, errno.ENODATA, errno.E
 class Node(Protocol):
     """An open device node."""
 
-    def ioctl(self, request: int, argument: bytes) -> None: ...
+    def ioctl(self, request: int, argument: bytearray) -> None: ...
 
     def close(self) -> None: ...
 
@@ -27,9 +27,9 @@ class _OpenNode:
     def __init__(self, path: str) -> None:
         self._fd = os.open(path, os.O_RDONLY)
 
-    def ioctl(self, request: int, argument: bytes) -> None:
+    def ioctl(self, request: int, argument: bytearray) -> None:
         # Only with a mutable buffer does every Python version release the GIL for the call.
-        fcntl.ioctl(self._fd, request, bytearray(argument))
+        fcntl.ioctl(self._fd, request, argument)
 
     def close(self) -> None:
         os.close(self._fd)

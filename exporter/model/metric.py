@@ -9,10 +9,11 @@ from msgspec import Struct
 
 LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 
+MOST_REUSED = 256
 BY_NAME: dict[str, Metric] = {}
 
 
-class Series(Struct, frozen=True, gc=False):
+class Series(Struct, frozen=True, gc=False, cache_hash=True):
     """A series of one device. The device's own labels are added on output."""
 
     metric: Metric
@@ -63,21 +64,29 @@ class Metric:
         is_ratio = name.endswith("_ratio")
         self.lowest = 0 if self.counter or is_ratio else -sys.float_info.max
         self.highest = 1 if is_ratio else sys.float_info.max
+        self._series: dict[tuple[str, ...], Series] = {}
         if known is not self:
             raise ValueError(f"the metric {name} is already defined")
 
     def __call__(self, value: float | None, *labels: str, partition: str = "") -> Reading:
         """A gauge's value, or a counter's value as the device has it now."""
-        if len(labels) != len(self.labels):
-            raise TypeError(f"{self.name} takes the labels {self.labels}, not {labels}")
-        return Reading(Series(self, labels, partition), value)
+        series = None if partition else self._series.get(labels)
+        return Reading(series or self.series(*labels, partition=partition), value)
 
     def add(self, amount: float | None, *labels: str, partition: str = "") -> Reading:
         """What a counter gained since the last reading, where the backend does the counting."""
-        return Reading(self(amount, *labels, partition=partition).series, amount, increment=True)
+        return Reading(self.series(*labels, partition=partition), amount, increment=True)
 
     def series(self, *labels: str, partition: str = "") -> Series:
-        return Series(self, labels, partition)
+        if len(labels) != len(self.labels):
+            raise TypeError(f"{self.name} takes the labels {self.labels}, not {labels}")
+        series = Series(self, labels, partition)
+        if partition:
+            return series
+        # The same object each time makes every later look-up a comparison of pointers.
+        if len(self._series) >= MOST_REUSED:
+            self._series.clear()
+        return self._series.setdefault(labels, series)
 
     def __repr__(self) -> str:
         return self.name

@@ -1,10 +1,12 @@
-"""Prometheus text and OpenMetrics. Each series' name and labels are spelled once and then reused."""
+"""Prometheus text and OpenMetrics. A line is spelled anew only as far as it has changed."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+
+from msgspec import Struct
 
 from exporter.model.metric import Metric, Series, Values
 
@@ -17,29 +19,37 @@ _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 _HELP_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n"})
 
 
+class _Line(Struct, gc=False):
+    """A series that is not published has no prefix."""
+
+    prefix: str
+    value: float | None = None
+    text: str = ""
+
+
 class Encoder:
     def __init__(self, constant: Mapping[str, str], wanted: Callable[[str], bool]) -> None:
         self._constant = constant
         self._wanted = cache(wanted)
-        self._prefixes: dict[Labels, dict[Series, str]] = {}
+        self._lines: dict[Labels, dict[Series, _Line]] = {}
 
     def encode(self, scopes: Iterable[Scope]) -> Families:
         """Each family's sample lines, which are the same in both formats."""
         lines: defaultdict[Metric, list[str]] = defaultdict(list)
         kept = {}
         for labels, values in scopes:
-            prefixes = self._prefixes.get(labels, {})
+            known = self._lines.get(labels, {})
             # Pods come and go; their lines must not stay behind.
-            if len(prefixes) > 2 * len(values):
-                prefixes = {}
-            kept[labels] = prefixes
+            if len(known) > 2 * len(values):
+                known = {}
+            kept[labels] = known
             for series, value in values.items():
-                prefix = prefixes.get(series)
-                if prefix is None:
-                    prefix = prefixes[series] = self._prefix(labels, series)
-                if prefix:
-                    lines[series.metric].append(f"{prefix}{value + 0}\n")
-        self._prefixes = kept
+                line = known.get(series) or known.setdefault(series, _Line(self._prefix(labels, series)))
+                if line.prefix:
+                    if line.value != value:
+                        line.value, line.text = value, f"{line.prefix}{value + 0}\n"
+                    lines[series.metric].append(line.text)
+        self._lines = kept
         return [(metric, "".join(lines[metric])) for metric in sorted(lines, key=lambda metric: metric.name)]
 
     def _prefix(self, labels: Labels, series: Series) -> str:

@@ -15,6 +15,7 @@ from exporter.backends.protocol import Backend
 from exporter.linux.files import Files
 from exporter.model import problems
 from exporter.model.device import Device, Resting, as_device_error
+from exporter.model.metric import Series
 from exporter.polling import wire
 
 PR_SET_PDEATHSIG = 1
@@ -42,16 +43,22 @@ def _serve(backend: Backend, channel: socket.socket) -> None:
         with _replying(channel) as reply:
             reader = backend.open(found)
             reply.device = reader.device
-        told = reply.device
+        device = reply.device
+        layout: list[tuple[Series, bool]] | None = None
         while reader and channel.recv(1):
             with _replying(channel) as reply:
-                for reading in reader.read():
-                    series = reading.series
-                    if reading.value is not None:
-                        row = series.metric.name, series.labels, series.partition
-                        reply.readings.append((*row, reading.value + 0, reading.increment))
-                if reader.device != told:
-                    reply.device = told = reader.device
+                rows = []
+                try:
+                    for reading in reader.read():
+                        if reading.value is not None:
+                            rows.append((reading.series, reading.increment))
+                            reply.values.append(reading.value + 0)
+                finally:
+                    if rows != layout:
+                        layout = rows
+                        reply.layout = [(s.metric.name, s.labels, s.partition, step) for s, step in rows]
+                if reader.device != device:
+                    reply.device = device = reader.device
     if close := getattr(reader, "close", None):
         with suppress(Exception):
             close()

@@ -8,22 +8,20 @@ a second child of its own; when that works, this fresh child becomes the shared 
 from __future__ import annotations
 
 import math
-import socket
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 
 from exporter.backends.protocol import Backend
 from exporter.backends.registry import BackendSpec
 from exporter.linux.files import Files
-from exporter.model.device import Device, DeviceError, Resting, State
-from exporter.model.metric import BY_NAME, Reading, Series
-from exporter.model.problems import report
+from exporter.model.device import Device, DeviceError, State
 from exporter.polling import wire
 from exporter.polling.backoff import Backoff
 from exporter.polling.process import Child
+from exporter.polling.remote import RemoteReader
 
 # Loading a library and attaching to a device take seconds where a reading takes milliseconds.
 OPENING_TIMEOUTS = 10
@@ -225,63 +223,3 @@ class Supervisor:
 
 def _failed(reply: wire.Reply) -> bool:
     return reply.failure is not None and not reply.failure[0].up
-
-
-class RemoteReader:
-    """A reader that lives in a child process."""
-
-    def __init__(self, supervisor: Supervisor, found: Device) -> None:
-        self.found = self.device = found
-        self.child: Child | None = None
-        self.asked_at: float | None = None
-        self.deadline = 0.0
-        self.opening: wire.Reply | None = None
-        self._supervisor = supervisor
-        self._channel: socket.socket | None = None
-
-    def read(self) -> Iterator[Reading]:
-        reply, self.opening = self.opening, None
-        # Opening may have failed, or have taken a trial reading whose increments must not be lost.
-        if not (reply and (reply.failure or reply.readings)):
-            reply = self._supervisor.exchange(self, read=True)
-        for problem in reply.problems:
-            report(problem.place, problem.message, problem.fix, denied=problem.denied)
-        for name, labels, partition, value, increment in reply.readings:
-            yield Reading(Series(BY_NAME[name], labels, partition), value, increment)
-        if reply.failure:
-            raise DeviceError(*reply.failure)
-        if reply.resting:
-            raise Resting
-
-    def close(self) -> None:
-        self.detach()
-        self._supervisor.release(self)
-
-    def attach(self, child: Child) -> None:
-        self.detach()
-        self.child, self._channel = child, child.channel()
-
-    def detach(self) -> None:
-        channel, self._channel, self.child = self._channel, None, None
-        if channel:
-            channel.close()
-
-    def interrupt(self) -> None:
-        """Wakes the thread that waits for this reader's reply."""
-        if channel := self._channel:
-            with suppress(OSError):
-                channel.shutdown(socket.SHUT_RDWR)
-
-    def send(self, request: Device | None, timeout: float) -> None:
-        """A device asks the child to open it; `None` asks for readings."""
-        assert self._channel
-        now = time.monotonic()
-        self.deadline, self.asked_at = now + timeout, now
-        wire.send(self._channel, request)
-
-    def receive(self, timeout: float) -> wire.Reply:
-        assert self._channel
-        self._channel.settimeout(timeout)
-        reply: wire.Reply = wire.receive(self._channel, wire.Reply)
-        self.device = reply.device or self.device
-        return reply

@@ -164,10 +164,13 @@ class Slot:
 
     def _tick(self) -> None:
         if self._lock.acquire(blocking=False):
-            # Whatever is wrong with the device, its next reading reports it.
-            with suppress(Exception):
+            try:
                 self._reader.tick()  # type: ignore[union-attr]
-            self._lock.release()
+            except Exception:
+                # Whatever is wrong with the device, its next reading reports it.
+                return
+            finally:
+                self._lock.release()
 
     def _close(self) -> None:
         reader, self._reader = self._reader, None

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from msgspec import Struct
+
 from exporter.model import catalogue as m
 from exporter.model.metric import Reading, Series, Values
 from exporter.model.problems import report
+
+_TWIN_OF = m.TOTAL_OF | m.RATE_OF
+
+
+class _Counter(Struct):
+    """`raw` is the device's own last value. `summed` is true until the backend gives the counter itself."""
+
+    total: float = 0
+    raw: float | None = None
+    summed: bool = False
 
 
 class Totals:
     """Outlives the device's reader, so that neither a reset nor a restarted child makes a total fall."""
 
     def __init__(self) -> None:
-        self._totals: Values = {}
-        self._raw: Values = {}
-        self._counted_by_backend: set[Series] = set()
+        self._counters: dict[Series, _Counter] = {}
+        self._twins: dict[Series, Series] = {}
         self._last: Values = {}
         self._last_at = 0.0
 
@@ -35,7 +46,8 @@ class Totals:
                 values[series] = value
         elapsed = now - self._last_at
         if self._last and 0 < elapsed <= longest_gap:
-            values.update(self._derive(values, elapsed))
+            for series in [series for series in values if series.metric in _TWIN_OF]:
+                self._derive(series, values, elapsed)
         self._last, self._last_at = values, now
         return values
 
@@ -44,29 +56,32 @@ class Totals:
         self._last = {}
 
     def _count(self, series: Series, value: float, increment: bool) -> float:
-        self._counted_by_backend.add(series)
-        total, last = self._totals.get(series), self._raw.get(series)
+        counter = self._counters.get(series) or self._counters.setdefault(series, _Counter(raw=0))
+        last, counter.summed = counter.raw, False
         if increment:
-            total = (total or 0) + value
-        else:
-            self._raw[series] = value
-            if total is None or (total == last and value >= total):
-                total = value
-            elif last is not None:
+            counter.total += value
+            return counter.total
+        counter.raw = value
+        if last is not None:
+            if value < last:
                 # A counter that fell has restarted from zero.
-                total += value - last if value >= last else value
-        self._totals[series] = total
-        return total
+                counter.total += value
+            else:
+                # Until then the total is the device's own figure, with no rounding added.
+                counter.total = value if counter.total == last else counter.total + (value - last)
+        return counter.total
 
-    def _derive(self, values: Values, elapsed: float) -> Values:
-        derived: Values = {}
-        for series, value in values.items():
-            if counter := m.TOTAL_OF.get(series.metric):
-                twin = Series(counter, series.labels, series.partition)
-                if twin not in self._counted_by_backend:
-                    derived[twin] = self._totals[twin] = self._totals.get(twin, 0) + value * elapsed
-            elif gauge := m.RATE_OF.get(series.metric):
-                twin = Series(gauge, series.labels, series.partition)
-                if twin not in values and series in self._last:
-                    derived[twin] = (value - self._last[series]) / elapsed
-        return derived
+    def _derive(self, series: Series, values: Values, elapsed: float) -> None:
+        twin = self._twins.get(series)
+        if twin is None:
+            twin = self._twins[series] = _TWIN_OF[series.metric].series(
+                *series.labels, partition=series.partition
+            )
+        if twin in values:
+            return
+        if twin.metric.counter:
+            counter = self._counters.get(twin) or self._counters.setdefault(twin, _Counter(summed=True))
+            if counter.summed:
+                values[twin] = counter.total = counter.total + max(values[series], 0) * elapsed
+        elif series in self._last:
+            values[twin] = (values[series] - self._last[series]) / elapsed

@@ -22,9 +22,13 @@ class Setup(Struct):
 
 
 class Reply(Struct):
-    """`device` is sent only when it has changed. A reading is (name, labels, partition, value, increment)."""
+    """`device`, and the `layout` that says what the `values` are, are sent only when they have changed.
 
-    readings: list[tuple[str, tuple[str, ...], str, float | int | None, bool]] = []
+    A row of the layout is a metric's name, labels and partition, and whether the value is an increment.
+    """
+
+    values: list[float | int] = []
+    layout: list[tuple[str, tuple[str, ...], str, bool]] | None = None
     problems: list[Problem] = []
     device: Device | None = None
     failure: tuple[State, str, str] | None = None

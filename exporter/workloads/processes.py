@@ -26,6 +26,7 @@ SEARCH_SHARE = 0.004
 GRACE_POLLS = 12
 # These vendors' use shows only in the processes' open files.
 SEARCHED_VENDORS = ("amd", "intel", "furiosa")
+_OF_PROCESSES = frozenset((m.PID_HOLDS, m.PID_MEMORY, m.PID_BUSY))
 
 
 class Use(Struct):
@@ -75,10 +76,11 @@ class Processes:
     def _from_open_files(
         self, views: tuple[DeviceView, ...], elapsed: float, budget: float
     ) -> Iterator[tuple[Place, str, Use]]:
-        directory = Directory(view.device for view in views)
+        held = self._open_files.scan(budget)
+        directory = Directory(view.device for view in views if held)
         awake = {view.device.id for view in views if view.state is State.OK}
         before, self._clients = self._clients, {}
-        for pid, nodes in sorted(self._open_files.scan(budget).items()):
+        for pid, nodes in sorted(held.items()):
             for fd, node in nodes.items():
                 place = directory.find(node)
                 # On some drivers, reading fdinfo would resume a suspended card.
@@ -104,7 +106,7 @@ class Processes:
 
 def _from_driver(view: DeviceView, by_process: defaultdict[tuple[Place, str], Use]) -> None:
     for series, value in view.values.items():
-        if series.metric in (m.PID_HOLDS, m.PID_MEMORY, m.PID_BUSY):
+        if series.metric in _OF_PROCESSES:
             use = by_process[Place(view.device.id, series.partition), series.labels[0]]
             if series.metric is m.PID_MEMORY:
                 # KFD and fdinfo count the same buffers.

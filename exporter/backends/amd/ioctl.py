@@ -26,7 +26,7 @@ class Query:
     def __init__(self, query: int, words: int, *arguments: int) -> None:
         self.answer = array("I", [0] * words)
         padded = (*arguments, 0, 0, 0, 0)[:4]
-        self.packed = INFO.pack(self.answer.buffer_info()[0], 4 * words, query, *padded)
+        self.packed = bytearray(INFO.pack(self.answer.buffer_info()[0], 4 * words, query, *padded))
 
     def ask(self, node: Node) -> array[int]:
         node.ioctl(REQUEST, self.packed)

@@ -25,12 +25,10 @@ SENSORS = {
     "vddnb": "soc",
     "vddboard": "board",
 }
-MEMORY_FILES = {
-    "mem_info_vram_used": m.MEMORY_USED,
-    "mem_info_vram_total": m.MEMORY_TOTAL,
-    "mem_info_gtt_used": m.GTT_USED,
-    "mem_info_gtt_total": m.GTT_TOTAL,
-}
+MEMORY_USE = {"mem_info_vram_used": m.MEMORY_USED, "mem_info_gtt_used": m.GTT_USED}
+# These change only when the driver binds anew.
+MEMORY_SIZES = {"mem_info_vram_total": m.MEMORY_TOTAL, "mem_info_gtt_total": m.GTT_TOTAL}
+CHIP = m.TEMPERATURE.series("chip")
 ECC_TYPES = {"ce": "corrected", "ue": "uncorrected"}
 PAGE_STATUS = {"R": "retired", "P": "pending", "F": "failed"}
 # How long past its autosuspend delay a card is left alone; the kernel rounds that timer up to a second.
@@ -52,6 +50,7 @@ class AmdReader:
         self._link = pci.Link(files)
         self._table = FirmwareTable(files, device, gpu)
         self._ras = files.names("ras")
+        self._sizes: dict[str, int | None] = {}
         self._rest_until: float | None = None
         self._awake_until = 0.0
         self.tick = sampler.sample
@@ -65,14 +64,18 @@ class AmdReader:
         self._respect_sleep()
         busy = self._files.percent("gpu_busy_percent")
         yield m.UTILIZATION(busy)
-        for file, metric in MEMORY_FILES.items():
+        for file, metric in MEMORY_USE.items():
             yield metric(self._files.integer(file))
+        for file, metric in MEMORY_SIZES.items():
+            size = self._sizes[file] = self._sizes.get(file) or self._files.integer(file)
+            yield metric(size)
         # Of two readings the later wins, and the firmware's table is less reliable than hwmon.
         table = list(self._table.read())
         yield from self._link.limits if self._table.has_link else self._link.read()
         yield from table
         sensors = self._sensors.read()
-        yield from _hotspot_as_chip([*table, *sensors])
+        if not any(reading.series == CHIP for reading in sensors):
+            yield from _hotspot_as_chip([*table, *sensors])
         yield from sensors
         memory_busy = self._files.percent("mem_busy_percent")
         yield m.MEMORY_BUSY(memory_busy)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import pynvml as nvml
 
@@ -57,37 +58,50 @@ LEAST_BELIEVED = {m.TEMPERATURE: 1, m.PCIE_BYTES: 1 << 32}
 class Fields:
     def __init__(self, calls: library.Calls) -> None:
         self._calls = calls
-        links = min(int(next(self._ask([(nvml.NVML_FI_DEV_NVLINK_LINK_COUNT, 0)]), (0, 0))[1]), MOST_LINKS)
+        _, links = next(self._ask(_batch([(nvml.NVML_FI_DEV_NVLINK_LINK_COUNT, 0)])), (0, 0))
         self._wanted = {(field, 0): row for field, row in (FIELDS | (LINK_FIELDS if links else {})).items()}
-        for link in range(links):
+        for link in range(min(int(links), MOST_LINKS)):
             for field, direction in LINK_TRAFFIC.items():
                 self._wanted[field, link] = m.LINK_BYTES.series(direction, f"nvlink{link}"), 1024, 1
+        self._batch = _batch(self._wanted)
 
     def read(self) -> Iterator[Reading]:
         values: dict[Series, float] = {}
-        incomplete = set()
-        keys = list(self._wanted)
-        for key, (result, value) in zip(keys, self._ask(keys), strict=False):
-            series, multiplier, divisor = self._wanted[key]
+        incomplete, unsupported = [], []
+        answers = zip(self._wanted.items(), self._ask(self._batch), strict=False)
+        for (key, (series, multiplier, divisor)), (result, value) in answers:
             if result == nvml.NVML_SUCCESS:
                 if value >= LEAST_BELIEVED.get(series.metric, 0):
                     value = value * multiplier if divisor == 1 else value / divisor
                     values[series] = values.get(series, 0) + value
             elif result in library.UNSUPPORTED:
-                del self._wanted[key]
+                unsupported.append(key)
             else:
                 library.check(result)
-                incomplete.add(series)
+                incomplete.append(series)
+        if unsupported:
+            self._wanted = {key: row for key, row in self._wanted.items() if key not in unsupported}
+            self._batch = _batch(self._wanted)
         # A sum that lacks one part would look like a restarted counter.
-        return (Reading(series, value) for series, value in values.items() if series not in incomplete)
+        for series in incomplete:
+            values.pop(series, None)
+        return map(Reading, values, values.values())
 
-    def _ask(self, keys: list[tuple[int, int]]) -> Iterator[tuple[int, float]]:
+    def _ask(self, batch: Any) -> Iterator[tuple[int, float]]:
         """Each field's result code and value."""
-        answer = keys and self._calls.attempt(
-            "fields", nvml.nvmlDeviceGetFieldValues, self._calls.handle, keys
-        )
-        for kind, result, raw in FIELD_VALUE.iter_unpack(answer or b""):
-            if result == nvml.NVML_SUCCESS and kind < len(VALUE_FORMATS):
-                yield result, VALUE_FORMATS[kind].unpack_from(raw)[0]
-            else:
-                yield result or nvml.NVML_ERROR_NOT_SUPPORTED, 0
+        if len(batch) and self._calls.attempt("fields", get_field_values, self._calls.handle, batch):
+            for kind, result, raw in FIELD_VALUE.iter_unpack(batch):
+                if result == nvml.NVML_SUCCESS and kind < len(VALUE_FORMATS):
+                    yield result, VALUE_FORMATS[kind].unpack_from(raw)[0]
+                else:
+                    yield result or nvml.NVML_ERROR_NOT_SUPPORTED, 0
+
+
+def _batch(keys: Collection[tuple[int, int]]) -> Any:
+    return (nvml.c_nvmlFieldValue_t * len(keys))(*keys)
+
+
+def get_field_values(handle: Any, batch: Any) -> None:
+    """The binding's own wrapper builds the batch anew at each call, which costs more than the call."""
+    if result := nvml.nvmlLib.nvmlDeviceGetFieldValues(handle, len(batch), batch):
+        raise nvml.NVMLError(result)
