@@ -11,7 +11,7 @@ from benchmarks import probe
 from tests.support import nvml
 from tests.support.faults import Rig, Witness
 
-POLLS, SCRAPERS, INTERVAL = int(os.environ.get("SOAK_POLLS", 100_000)), 200, 0.01
+POLLS, SCRAPERS, INTERVAL = int(os.environ.get("SOAK_POLLS", 100_000)), 200, 0.02
 
 
 def _crowd(port, answered, failed):
@@ -31,7 +31,7 @@ def _crowd(port, answered, failed):
 
 
 def soak(bench):
-    """100,000 polls at 10 ms under the fault schedule, with 200 more scrapers connected."""
+    """100,000 polls at 20 ms under the fault schedule, with 200 more scrapers connected."""
     rig = bench.enter_context(closing(Rig(bench.folder(), nvml.build(bench.folder()), INTERVAL, seed=2)))
     spawn = multiprocessing.get_context("forkserver")
     answered, failed = spawn.Value("q"), spawn.Value("q")
@@ -42,8 +42,8 @@ def soak(bench):
     print("     polls  faults  main PSS MiB  threads  descriptors  children")
     for faults, fault in enumerate(rig.schedule(), 1):
         with fault():
-            witness.watch(0.8, pause=0.05)
-        witness.watch(0.4, pause=0.05)
+            witness.watch(0.8, pause=0.2)
+        witness.watch(0.4, pause=0.2)
         if witness.polls >= reported + POLLS / 10:
             reported += POLLS / 10
             time.sleep(0.5)

@@ -36,7 +36,7 @@ def test_a_hung_device_does_not_delay_the_others(root, daemon, file):
     assert eventually(lambda: exporter.ps.num_threads() <= threads)
     assert get(f"{exporter.url}/-/healthy")[0] == 200
     release()
-    assert exporter.until(lambda metrics: metrics.state(A) == "ok")(HEAT, device=A) == 50
+    assert exporter.until(lambda metrics: metrics(HEAT, device=A) == 50).state(A) == "ok"
     exporter.after_polls(1)
     assert exporter.log().count("problem=hung") == 2
 
