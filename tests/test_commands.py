@@ -233,3 +233,11 @@ def test_ctrl_c_leaves_a_valid_trace(own, tmp_path, protos):
 def test_a_trace_of_nothing_is_refused(root, tmp_path, protos):
     assert "No accelerator found" in refusal("trace", "--path.rootfs", root, "--output", tmp_path / "t")
     assert "--interval: interval: 0s is not between" in refusal("trace", "--interval", "0")
+
+
+def test_names_that_the_terminal_cannot_spell_are_escaped(root):
+    amd_card(root, product_name="Radeon™")
+    assert (
+        "Radeon\\u2122"
+        in run("devices", "--path.rootfs", root, env={**os.environ, "PYTHONIOENCODING": "ascii"}).stdout
+    )

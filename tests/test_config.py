@@ -89,6 +89,7 @@ def test_a_labels_value_stays_as_typed(load):
         ("roofline: {models: {X: {mem_bw_gbs: 0}}}", "roofline.models.X.mem_bw_gbs: expected a number > 0"),
         ("roofline: {models: {X: {peak_tflops: {fp8: inf}}}}", "expected a finite number"),
         (b"labels: {site: Z\xfcrich}", "save it as UTF-8"),
+        ("poll:\n  interval:\u00a05\n  timeout: 1", "the file has no-break spaces"),
         ("- poll", "expected lines of `key: value`"),
         pytest.param("[" * 5000, "nested too deeply", id="nested"),
         pytest.param("#" * (2**20 + 1), "larger than the limit of 1 MiB", id="large"),

@@ -75,6 +75,8 @@ def test_a_real_prometheus_scrapes_with_a_client_certificate_and_a_password(
     ]
     assert get(url, {}, allowed)[0] == 401
     assert get(url.replace("https", "http"), login)[0] is None
+    web_file(tls_server_config=TLS, **USERS)
+    eventually(lambda: get(url, login, anonymous)[0] is None and "needs a restart" in exporter.log())
     tls = {"ca_file": "ca.crt", "cert_file": "prom.crt", "key_file": "prom.key"}
     server = prometheus(
         exporter,

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import pytest
 from hypothesis import given
@@ -50,6 +51,8 @@ FORMS = {
 SAVED = {
     "plain": lambda text: text,
     "from Windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "carriage returns": lambda text: text.replace("\n", "\r"),
+    "counts as text": lambda text: re.sub(r'": (\d+)', r'": "\1"', text),
     "no last newline": lambda text: text.rstrip("\n"),
 }
 

@@ -51,6 +51,7 @@ def test_every_id_form_reaches_the_right_device(root, gpus, kubelet, stepper):
         "nvidia6/gi5": (split, "5"),
         "nvidia6/gi1/vgpu0": (split, "1"),
         B: (B, ""),
+        "card8-1": (B, ""),
         A: (A, "0"),
         "amdgpu_xcp_2": (A, "3"),
         npu.uuid: (C, ""),

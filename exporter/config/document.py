@@ -70,6 +70,8 @@ def read(path: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}".encode() in data:
+            hint += "; the file has no-break spaces, as text pasted from a web page may"
         raise UserError(f"{path}: {line}{error.problem}{hint}") from None
     except yaml.YAMLError:
         raise UserError(f"{path}: not YAML text; save it as UTF-8") from None

@@ -72,9 +72,7 @@ FURIOSA_DEVICE = (
     Alias(Metric("furiosa_npu_hw_power", "Power in watts.", "label").series("rms"), m.POWER.series()),
 )
 FURIOSA_CORE = tuple(
-    Alias(
-        Metric(f"furiosa_npu_{name}", ours.help + unit, counter=ours.counter).series(), ours.series(), scale
-    )
+    Alias(Metric(f"furiosa_npu_{name}", ours.help + unit, counter=ours.counter).series(), Series(ours), scale)
     for name, ours, unit, scale in (
         ("core_utilization", m.PE_UTILIZATION, " In percent.", PERCENT),
         ("core_frequency", m.PE_CLOCK, " In MHz.", MEGA),

@@ -58,10 +58,10 @@ class Security:
         try:
             loaded = web_config.load(self._path)
             # A file caught half-written must not open the door.
-            if bool(loaded.tls) != bool(self._loaded.tls) or (
-                self._passwords and not loaded.config.basic_auth_users
+            if bool(loaded.tls) != bool(self._loaded.tls) or _guards(self._loaded.config) - _guards(
+                loaded.config
             ):
-                raise UserError(f"{self._path}: turning TLS on or off, or passwords off, needs a restart")
+                raise UserError(f"{self._path}: turning TLS on, or any protection off, needs a restart")
         except UserError as error:
             if str(error) != self._failure:
                 log.error("the web configuration was not reloaded; the running one stays", error=str(error))
@@ -78,6 +78,16 @@ class Security:
 
             self._passwords = Passwords(users)
         self._loaded, self._stamps = loaded, _stamps(loaded.files)
+
+
+def _guards(config: web_config.WebConfig) -> set[str]:
+    tls = config.tls_server_config
+    active = {
+        "passwords": config.basic_auth_users,
+        "certificates": tls and tls.client_auth_type == "RequireAndVerifyClientCert",
+        "names": tls and tls.client_allowed_sans,
+    }
+    return {name for name, on in active.items() if on}
 
 
 def _stamps(files: tuple[str, ...]) -> list[tuple[int, int, int]] | None:

@@ -63,7 +63,7 @@ class MeterFile:
         if self._fingerprint(file) != self._seen:
             self._restart()
         file.seek(0)
-        head = file.read(CHUNK).removeprefix(_BOM)
+        head = _chunk(file).removeprefix(_BOM)
         if head.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise UserError("saved as UTF-16; save it as UTF-8")
         is_json = self.path.lower().endswith((".json", ".jsonl", ".ndjson"))
@@ -83,7 +83,7 @@ class MeterFile:
     def _follow(self, file: BinaryIO, *, as_json: bool, settled: bool) -> Runs:
         file.seek(self._offset)
         tail = b""
-        while chunk := file.read(CHUNK):
+        while chunk := _chunk(file):
             lines, newline, tail = (tail + chunk).rpartition(b"\n")
             if len(tail) > 16 * CHUNK:
                 raise UserError("has a line longer than the limit of 16 MiB")
@@ -115,6 +115,11 @@ class MeterFile:
     def _fingerprint(self, file: BinaryIO) -> bytes:
         size = min(FINGERPRINT, self._offset)
         return os.pread(file.fileno(), size, 0) + os.pread(file.fileno(), size, self._offset - size)
+
+
+def _chunk(file: BinaryIO) -> bytes:
+    """A progress bar ends its lines with a carriage return. Offsets stay as they are."""
+    return file.read(CHUNK).replace(b"\r\n", b" \n").replace(b"\r", b"\n")
 
 
 def _is_json_line(line: bytes) -> bool:

@@ -77,11 +77,14 @@ def _counts(data: Any) -> dict[str, int]:
     for name in COUNTS:
         if name not in meter:
             raise UserError(f"the meter has no {name}")
-    # Some JSON writers spell every number as a float. Up to 2^53 that loses nothing.
-    exact = {
-        n: int(v) if isinstance(v := meter[n], float) and v.is_integer() and v < 2**53 else v for n in COUNTS
-    }
-    return {name: _check(name, value) for name, value in exact.items()}
+    return {name: _check(name, _whole(meter[name])) for name in COUNTS}
+
+
+def _whole(value: Any) -> Any:
+    """JSON writers that lack 64-bit integers spell a count as text, or as a float, exact up to 2^53."""
+    if isinstance(value, str) and re.fullmatch("[0-9]{1,20}", value):
+        return int(value)
+    return int(value) if isinstance(value, float) and value.is_integer() and value < 2**53 else value
 
 
 def json_entries(data: Any, default_run: str) -> Iterator[Entry]:

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from exporter.model.device import Device
 from exporter.workloads.holder import Place
 
-# A time-sliced replica, as NVIDIA's plugin and GKE's spell it.
-_REPLICA = re.compile(r"(::\d+|/vgpu\d+)$")
+# A time-sliced replica, as NVIDIA's plugin, GKE's and Intel's spell it.
+_REPLICA = re.compile(r"(?:::|/vgpu|^(card\d+)-)\d+$")
 # Some of an RNGD's PEs, as its device plugin and its device nodes spell them.
 _PE_RANGE = re.compile(r"(?:(?P<uuid>.+)_cores_|/dev/rngd/(?P<name>npu\d+)pe)(?P<pes>\d{1,2}(?:-\d{1,2})?)")
 ALL_PES = "0-7"
@@ -27,7 +27,7 @@ class Directory:
 
     def find(self, name: str) -> Place | None:
         # A CDI name is vendor/class=device.
-        name = _REPLICA.sub("", name.lower().rpartition("=")[2])
+        name = _REPLICA.sub(r"\1", name.lower().rpartition("=")[2])
         if place := self._places.get(name):
             return place
         if match := _PE_RANGE.fullmatch(name):

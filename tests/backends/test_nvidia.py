@@ -223,3 +223,11 @@ def test_nvitop_exporter_agrees_on_the_same_stand_in(root, gpus, own, tmp_path):
     for name, field in shared.items():
         family, labels, unit = SMI[field]
         assert ours(family, **labels) == pytest.approx(theirs(name) * unit), name
+
+
+def test_a_call_that_is_not_permitted_is_reported_with_its_fix(gpus, stepper):
+    gpus.add(used="!4")
+    poll = stepper()
+    poll()
+    assert (poll()("accel_memory_used_bytes"), poll()("accel_device_up")) == (None, 1)
+    assert "nvmlDeviceGetMemoryInfo: NVML does not permit this call" in poll.problems()

@@ -41,6 +41,9 @@ _AT_OPENING = {
     nvml.NVML_ERROR_OPERATING_SYSTEM: _DENIED,
     nvml.NVML_ERROR_NOT_FOUND: (State.ERROR, "NVML does not list it. In a container, pass this GPU in."),
 }
+_MIG_FIX = (
+    "Under MIG, the exporter needs the monitor capability: /dev/nvidia-caps, or the chart's nvidia.mig."
+)
 UNSUPPORTED = frozenset(
     (
         nvml.NVML_ERROR_NOT_SUPPORTED,
@@ -83,7 +86,7 @@ class Calls:
         self.handle = handle
         self.answers = 0
         self.last_error: int | None = None
-        self._unsupported: set[object] = set()
+        self._unsupported: dict[object, int] = {}
 
     def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return self.attempt((function, arguments), function, self.handle, *arguments)
@@ -91,13 +94,15 @@ class Calls:
     def attempt(self, key: object, function: Callable[..., Any], *arguments: Any) -> Any:
         """For a call whose arguments vary, or that takes no handle. `key` names it."""
         if key in self._unsupported:
+            if self._unsupported[key] == nvml.NVML_ERROR_NO_PERMISSION:
+                report(function.__name__, "NVML does not permit this call", _MIG_FIX)
             return None
         try:
             result = function(*arguments)
         except nvml.NVMLError as error:
             check(error.value)
             if error.value in UNSUPPORTED:
-                self._unsupported.add(key)
+                self._unsupported[key] = error.value
             elif error.value not in _NOTHING_NOW:
                 self.last_error = error.value
                 report(function.__name__, f"NVML: {error}")

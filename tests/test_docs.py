@@ -1,0 +1,42 @@
+import re
+import subprocess
+import sys
+
+from exporter import metrics as catalogue
+from exporter.model.metric import BY_NAME
+from tests.support import needs
+
+PAGES = [needs.PROJECT / "README.md", *(needs.PROJECT / "docs").glob("*.md")]
+
+
+def test_the_generated_parts_are_current():
+    done = subprocess.run(
+        [sys.executable, needs.PROJECT / "scripts/generate_docs.py", "--check"],
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_links_lead_somewhere_and_named_families_exist():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / (target or page.name)
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else []
+            assert path.exists(), (page, target)
+            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (
+                page,
+                anchor,
+            )
+        named = set(re.findall(r"(?<![\w:\"])accel_(?!acme|exporter\.)\w+[a-z]\b(?![*:])", page.read_text()))
+        assert named <= BY_NAME.keys(), page
+
+
+def test_the_reference_names_every_vendor_that_gives_a_family(gpus, daemon):
+    gpus.add()
+    for exporter in (daemon("--demo"), daemon()):
+        for sample in exporter.after_polls(5).samples:
+            assert "vendor" not in sample.labels or sample.labels["vendor"] in BY_NAME[sample.name].vendors, (
+                sample
+            )
+            assert sample.labels.get("reason", "power") in catalogue.THROTTLE_REASONS
