@@ -1,0 +1,137 @@
+"""Rewrites the parts of docs/ that come from the code: python scripts/generate_docs.py [--check]"""
+
+import inspect
+import re
+import sys
+from itertools import groupby
+from pathlib import Path
+
+from exporter.backends import intel
+from exporter.backends.amd import blocks
+from exporter.config import loader
+from exporter.model import catalogue
+from exporter.outputs import compat
+from exporter.roofline import ceilings
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+MARKED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def table(head, rows):
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (head, ["---"] * len(head), *rows))
+
+
+def code(*words):
+    return ", ".join(f"`{word}`" for word in words)
+
+
+def families():
+    sections = []
+    for title, metrics in catalogue.SECTIONS.items():
+        vendors = catalogue.ALL.split() if any(metric.vendors for metric in metrics) else []
+        rows = [
+            (code(m.name), code(*m.labels), m.help, *("yes" * (v in m.vendors) for v in vendors))
+            for m in metrics
+        ]
+        sections.append(f"## {title}\n\n{table(['Family', 'Labels', 'Meaning', *vendors], rows)}")
+    return "\n".join(sections)
+
+
+def throttle_reasons():
+    return table(
+        ["`reason`", "Meaning"], ((code(name), text) for name, text in catalogue.THROTTLE_REASONS.items())
+    )
+
+
+def flags():
+    rows = (
+        (code(f"--{flag}"), code(loader.variable(flag)), key and code(key), text)
+        for flag, (key, text) in loader.FLAGS.items()
+    )
+    return table(["Flag", "Variable", "Key", "Meaning"], rows)
+
+
+def measured_by(name, generation):
+    if name == blocks.memory_controller(generation):
+        return "the driver's memory-busy figure"
+    bits = (bit for bit in blocks.BITS if bit.block == name and generation in bit.generations)
+    return " or ".join(f"`{blocks.REGISTERS[bit.register]}` {bit.bit}" for bit in bits)
+
+
+def amd_blocks():
+    rows = []
+    for name, block in blocks.BLOCKS.items():
+        spans = [
+            (how, list(run))
+            for how, run in groupby(blocks.GENERATIONS, lambda g, name=name: measured_by(name, g))
+        ]
+        ways = [f"{run[0]}{f' to {run[-1]}' * (len(run) > 1)}: {how or 'no busy bit'}" for how, run in spans]
+        aliases = [f"(also `{alias}`)" for alias, original in blocks.ALIASES.items() if original == name]
+        purpose = f"**{block.title}.** {block.purpose}" if block.title else "No description was found."
+        how = "<br>".join(ways) if any(how for how, _ in spans) else "No busy bit; needs event counters"
+        value = "none" if block.value is None else block.value
+        rows.append(
+            (
+                " ".join([code(name), *aliases]),
+                value,
+                purpose,
+                how + "<br>Graphics only" * (name in blocks.GRAPHICS),
+            )
+        )
+    return table(["Block", "Vulkan value", "What it does", "Register and bit"], rows)
+
+
+def selector(series):
+    labels = ",".join(
+        f'{name}="{value}"' for name, value in zip(series.metric.labels, series.labels, strict=False)
+    )
+    return series.metric.name + (f"{{{labels}}}" if labels else "")
+
+
+def aliases(*tables):
+    rows = []
+    for alias in (alias for one in tables for alias in one):
+        ours, (times, over) = " - ".join(map(selector, (alias.ours, *alias.minus))), alias.scale
+        rows.append(
+            (
+                code(selector(alias.theirs)),
+                code(ours),
+                f"times {times}" * (times > 1) + f"over {over}" * (over > 1),
+            )
+        )
+    return table(["Theirs", "Ours", "Scaled"], rows)
+
+
+def peaks():
+    known = ceilings.built_in()
+    rows = [
+        (
+            p.name + f" ({p.note})" * bool(p.note),
+            ", ".join(f"{k} {v:g}" for k, v in p.peak_tflops.items()),
+            f"{p.mem_bw_gbs:g}",
+            p.cores or "",
+            p.source,
+        )
+        for p in known.models
+    ]
+    sources = "".join(f"- {name}: {text}\n" for name, text in known.sources.items())
+    return f"{table(['Model', 'Dense TFLOP/s', 'GB/s', 'Cores', 'Source'], rows)}\n{sources}"
+
+
+PARTS = {
+    "families": families,
+    "throttle_reasons": throttle_reasons,
+    "flags": flags,
+    "amd_blocks": amd_blocks,
+    "dcgm": lambda: aliases(compat.DCGM),
+    "furiosa": lambda: aliases(compat.FURIOSA_DEVICE, compat.FURIOSA_CORE),
+    "peaks": peaks,
+    "intel": lambda: f"```python\n{inspect.getsource(intel)}```\n",
+}
+
+for page in DOCS.glob("*.md"):
+    fresh = MARKED.sub(lambda match: match[1] + PARTS[match[2]]() + match[3], page.read_text())
+    if fresh != page.read_text():
+        if "--check" in sys.argv:
+            sys.exit(f"docs/{page.name} is out of date; run scripts/generate_docs.py")
+        page.write_text(fresh)
