@@ -11,7 +11,7 @@ from exporter.config.schema import Settings
 from exporter.linux.files import Files
 from exporter.model.device import Device
 from exporter.model.metric import Values
-from exporter.model.snapshot import FRESH_INTERVALS, Snapshot
+from exporter.model.snapshot import Snapshot
 from exporter.polling.background import BRIEF_SECONDS, HUNG_SECONDS, Background
 from exporter.polling.poller import Poller
 from exporter.polling.slot import Rules
@@ -45,10 +45,8 @@ class Engine:
         snapshot = self._roofline.apply(self._workloads.apply(snapshot, patient=patient))
         if self._work:
             meters = self._work[1]
-            meters.refresh(HUNG_SECONDS if patient else BRIEF_SECONDS)
-            snapshot = snapshot.adding(
-                meters.latest(FRESH_INTERVALS * snapshot.interval) or {}, [meters.view()]
-            )
+            values = meters.latest(HUNG_SECONDS if patient else BRIEF_SECONDS, snapshot.interval)
+            snapshot = snapshot.adding(values or {}, [meters.view()])
         return snapshot
 
     def once(self) -> Snapshot:

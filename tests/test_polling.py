@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import time
 
 import pytest
@@ -208,3 +209,34 @@ def test_gauges_are_summed_between_polls_and_not_across_a_gap():
     totals = Totals()
     joules = [totals.update([m.POWER(100)], now, 15).get(m.ENERGY.series()) for now in (0, 5, 10, 100, 105)]
     assert joules == [None, 500, 1000, None, 1500]
+
+
+def test_a_device_slower_than_the_interval_is_still_served(root, daemon):
+    file = amd_card(root) / "gpu_busy_percent"
+    file.unlink()
+    os.mkfifo(file)
+    # Each read is answered an interval and a half after it began.
+    answerer = subprocess.Popen(
+        ["sh", "-c", 'while exec 3>"$0"; do sleep 0.6; echo 42 >&3; exec 3>&-; sleep 0.1; done', file]
+    )
+    try:
+        assert daemon(interval="400ms").until(lambda metrics: metrics("accel_utilization_ratio"))(HEAT) == 50
+    finally:
+        answerer.kill()
+        answerer.wait()
+
+
+def test_each_devices_readings_expire_by_their_own_age(root, stepper):
+    amd_card(root)
+    amd_card(root, B, 1)
+    poll = stepper()
+    poll()
+    older, newer = poll.snapshot.devices
+    assert poll.snapshot.expires_at <= older.read_at + 15
+    later = poll.snapshot.as_of((older.read_at + newer.read_at) / 2 + 15)
+    assert [bool(view.values) for view in later.devices] == [
+        older.read_at > newer.read_at,
+        newer.read_at > older.read_at,
+    ]
+    assert not later.stalled
+    assert later.as_of(newer.read_at + 99).stalled

@@ -34,7 +34,7 @@ class DeviceError(Exception):
         self.fix = fix
 
 
-def as_device_error(error: Exception) -> DeviceError:
+def as_device_error(error: BaseException) -> DeviceError:
     if isinstance(error, DeviceError):
         return error
     state = State.DENIED if isinstance(error, PermissionError) else State.ERROR

@@ -53,6 +53,8 @@ class Metric:
         for word in (name, *labels):
             if not LABEL_NAME.fullmatch(word):
                 raise ValueError(f"{word!r} is not a valid metric or label name")
+        if {"vendor", "device", "partition"} & set(labels):
+            raise ValueError(f"{name}: vendor, device and partition are added to every series")
         known = BY_NAME.setdefault(name, self)
         self.name = name
         self.help = help

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -14,10 +15,6 @@ from exporter.model.problems import Problem
 
 # No reading is served once it is this many intervals old.
 FRESH_INTERVALS = 3
-# The share of an interval that a poll waits for slow devices; their readings make the next snapshot.
-WAIT_SHARE = 0.8
-# A reading from an earlier poll is kept only if it stays fresh until the next poll has ended.
-KEPT_INTERVALS = FRESH_INTERVALS - 1 - WAIT_SHARE
 
 
 class DeviceView(Struct, frozen=True):
@@ -62,7 +59,7 @@ class Snapshot(Struct, frozen=True):
     node: Values
     backends: tuple[BackendView, ...]
     interval: float
-    expires_at: float
+    node_read_at: float
     # Whether a backend or a device has yet to give its first answer.
     pending: bool = False
     simulated: bool = False
@@ -70,13 +67,33 @@ class Snapshot(Struct, frozen=True):
     def adding(self, node: Values, backends: Iterable[BackendView] = ()) -> Snapshot:
         return replace(self, node={**self.node, **node}, backends=(*self.backends, *backends))
 
-    def expired(self) -> Snapshot:
-        """What is left when no poll has followed this one in time."""
-        return replace(
+    @property
+    def expires_at(self) -> float:
+        """When the oldest reading becomes too old to serve."""
+        times = (view.read_at for view in self.devices)
+        return min((self.node_read_at, *times)) + FRESH_INTERVALS * self.interval
+
+    def as_of(self, now: float) -> Snapshot:
+        """Without the readings that are too old by now. What is left of them never expires."""
+        oldest = now - FRESH_INTERVALS * self.interval
+        fresh = replace(
             self,
-            devices=tuple(replace(view, values=lasting(view.values)) for view in self.devices),
-            node={series: value for series, value in self.node.items() if series.metric in m.OWN},
+            devices=tuple(
+                view
+                if view.read_at > oldest
+                else replace(view, values=lasting(view.values), read_at=math.inf)
+                for view in self.devices
+            ),
         )
+        if self.node_read_at > oldest:
+            return fresh
+        own = {series: value for series, value in self.node.items() if series.metric in m.OWN}
+        return replace(fresh, node=own, node_read_at=math.inf)
+
+    @property
+    def stalled(self) -> bool:
+        """Whether no poll has followed this one in time."""
+        return self.node_read_at == math.inf
 
 
 def lasting(values: Values) -> Values:

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from exporter.model import problems
 from exporter.model.problems import Problem
-from exporter.model.snapshot import BackendView
+from exporter.model.snapshot import FRESH_INTERVALS, BackendView
 from exporter.polling.workers import Job, Workers
 
 T = TypeVar("T")
@@ -38,13 +38,13 @@ class Background(Generic[T]):
         self._last_success: float | None = None
         self._errors = 0
 
-    def refresh(self, wait: float) -> None:
-        """Asks again unless the last call is still out, and waits this many seconds for the answer."""
+    def latest(self, wait: float, interval: float) -> T | None:
+        """Asks again unless the last call is still out, waits up to `wait` seconds, and gives what is fresh."""
+        # What this gives is served for one more interval.
+        oldest = time.monotonic() - (FRESH_INTERVALS - 1) * interval
         self._workers.wait(self._workers.submit([self._job]), time.monotonic() + wait)
-
-    def latest(self, longest_age: float) -> T | None:
         result = self._result
-        return result[0] if result and time.monotonic() - result[1] <= longest_age else None
+        return result[0] if result and result[1] >= oldest else None
 
     def view(self) -> BackendView:
         up, found = self._up, self._problems

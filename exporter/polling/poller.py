@@ -10,11 +10,14 @@ from exporter.backends.registry import BackendSpec
 from exporter.linux.files import Files
 from exporter.model.device import NODE
 from exporter.model.metric import Values
-from exporter.model.snapshot import FRESH_INTERVALS, WAIT_SHARE, DeviceView, Snapshot
+from exporter.model.snapshot import DeviceView, Snapshot
 from exporter.polling.runner import Runner
 from exporter.polling.slot import Rules
 from exporter.polling.ticker import Ticker
 from exporter.polling.workers import Workers
+
+# The share of an interval that a poll waits for slow devices; their readings make the next snapshot.
+WAIT_SHARE = 0.8
 
 
 class Poller:
@@ -47,34 +50,33 @@ class Poller:
         jobs = self._workers.submit(slot.read_job for slot in slots if slot.needs_reading(began))
         self._workers.wait(jobs, began + budget)
         self._ticker.follow(slots)
-        return self._snapshot(runners, began)
+        return self._snapshot(runners)
 
     def close(self) -> None:
         self.configure((), self._rules)
         self._ticker.close()
         self._workers.close()
 
-    def _snapshot(self, runners: list[Runner], began: float) -> Snapshot:
+    def _snapshot(self, runners: list[Runner]) -> Snapshot:
         now = time.monotonic()
         devices: dict[tuple[str, str], DeviceView] = {}
         node: Values = {}
         backends = []
-        oldest = now
+        node_read_at = now
         for runner in runners:
-            views = [view for slot in runner.slots.values() if (view := slot.view(now, began))]
+            views = [view for slot in runner.slots.values() if (view := slot.view(now))]
             backends.append(runner.score(views, now))
             for view in views:
-                oldest = min(oldest, view.read_at)
                 if view.device is NODE:
                     node.update(view.values)
+                    node_read_at = min(node_read_at, view.read_at)
                 else:
                     devices.setdefault((view.device.id, view.device.vendor), view)
-        interval = self._rules.interval
         return Snapshot(
             devices=tuple(devices[key] for key in sorted(devices)),
             node=node,
             backends=tuple(backends),
-            interval=interval,
-            expires_at=oldest + FRESH_INTERVALS * interval,
+            interval=self._rules.interval,
+            node_read_at=node_read_at,
             pending=any(runner.pending(now) for runner in runners),
         )

@@ -15,7 +15,7 @@ from exporter.model import problems
 from exporter.model.device import NODE, Device, DeviceError, Resting, State, as_device_error
 from exporter.model.metric import Reading, Values
 from exporter.model.problems import Problem
-from exporter.model.snapshot import FRESH_INTERVALS, KEPT_INTERVALS, DeviceView, lasting
+from exporter.model.snapshot import FRESH_INTERVALS, DeviceView, lasting
 from exporter.polling.totals import Totals
 from exporter.polling.workers import Job
 
@@ -79,7 +79,7 @@ class Slot:
     def pending(self, now: float) -> bool:
         return self._outcome is None and self._rules.wants(self.device) and not self.read_job.overdue(now)
 
-    def view(self, now: float, poll_began: float) -> DeviceView | None:
+    def view(self, now: float) -> DeviceView | None:
         """`None` for a device that is filtered out, or whose first reading is still on its way."""
         outcome = self._outcome
         if not self._rules.wants(self.device):
@@ -88,7 +88,7 @@ class Slot:
             return self._failed(LOST, now)
         if self.read_job.overdue(now) or self.tick_job.overdue(now):
             return self._failed(HUNG, now)
-        if outcome and poll_began - outcome.read_at > KEPT_INTERVALS * self._rules.interval:
+        if outcome and now - outcome.read_at >= FRESH_INTERVALS * self._rules.interval:
             return DeviceView(
                 self.device, self._backend_name, outcome.state, self._events, outcome.problems, now
             )
@@ -135,7 +135,7 @@ class Slot:
                     )
             except Resting:
                 raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 failure = as_device_error(error)
                 events = [reading for reading in readings if _is_event(reading)]
                 self._events = {**self._events, **self._totals.update(events, began, gap)}
@@ -166,7 +166,7 @@ class Slot:
         if self._lock.acquire(blocking=False):
             try:
                 self._reader.tick()  # type: ignore[union-attr]
-            except Exception:
+            except (Exception, SystemExit):
                 # Whatever is wrong with the device, its next reading reports it.
                 return
             finally:

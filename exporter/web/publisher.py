@@ -29,13 +29,15 @@ class _Edition:
         self._encode = encode
         self._families: Families | None = None
         self._bodies: dict[Form, bytes] = {}
-        self._expired: _Edition | None = None
+        self._expires_at = snapshot.expires_at
+        self._next: _Edition | None = None
 
     def current(self) -> _Edition:
-        if time.monotonic() < self.snapshot.expires_at:
-            return self
-        self._expired = self._expired or _Edition(self.snapshot.expired(), self._encode)
-        return self._expired
+        """This edition, or one without the readings that have expired since it was made."""
+        edition, now = self._next or self, time.monotonic()
+        if now >= edition._expires_at:
+            edition = self._next = _Edition(self.snapshot.as_of(now), self._encode)
+        return edition
 
     def body(self, form: Form) -> bytes:
         body = self._bodies.get(form)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import socket
-import time
 from typing import Any
 
 from exporter import __version__
@@ -22,7 +21,7 @@ def status(snapshot: Snapshot) -> dict[str, Any]:
         "version": __version__,
         "simulated": snapshot.simulated,
         "interval": snapshot.interval,
-        "stalled": time.monotonic() >= snapshot.expires_at,
+        "stalled": snapshot.stalled,
         "devices": [_device(view) for view in snapshot.devices],
         "backends": [
             {

@@ -14,7 +14,7 @@ from exporter.linux.files import Files
 from exporter.model import catalogue as m
 from exporter.model.device import State
 from exporter.model.metric import Values, known
-from exporter.model.snapshot import FRESH_INTERVALS, DeviceView, Snapshot
+from exporter.model.snapshot import DeviceView, Snapshot
 from exporter.polling.background import BRIEF_SECONDS, Background
 from exporter.workloads import sidecar
 from exporter.workloads.directory import Directory
@@ -45,21 +45,17 @@ class WorkloadStage:
             return snapshot
         settings, self._views = self.settings, snapshot.devices
         wait = settings.poll.timeout if patient else BRIEF_SECONDS
-        age = FRESH_INTERVALS * snapshot.interval + (wait if patient else 0)
         if settings.sidecar.pod:
-            self._sidecar.refresh(wait)
-            names = self._sidecar.latest(age) or ()
+            names = self._sidecar.latest(wait, snapshot.interval) or ()
             return self._as_sidecar(snapshot, settings.sidecar.pod, names).adding({}, [self._sidecar.view()])
         claims: list[Claim] = []
         uses: dict[Row, Use] = {}
         health = []
         if settings.workloads.kubelet and self._root.inode(os.path.dirname(self._socket)):
-            self._kubelet.refresh(wait if patient else 0)
-            claims = self._kubelet.latest(age) or []
+            claims = self._kubelet.latest(wait if patient else 0, snapshot.interval) or []
             health.append(self._kubelet.view())
         if settings.workloads.processes and self._root.inode("proc"):
-            self._processes.refresh(wait)
-            uses = self._processes.latest(age) or {}
+            uses = self._processes.latest(wait, snapshot.interval) or {}
             health.append(self._processes.view())
         return self._attach(snapshot, _allocations(snapshot, claims), uses).adding({}, health)
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import gzip
+import math
 import os
 import random
 import signal
 import subprocess
 import threading
 import time
+from array import array
 
 import psutil
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
@@ -39,7 +41,7 @@ int clock_gettime(clockid_t clock, struct timespec *now) {
 
 
 class Rig:
-    """The cards' memory-used files hold the time at which they were written, so a reading shows its age."""
+    """The cards' memory-used files hold a serial number, so a reading shows when it was last true."""
 
     def __init__(self, root, library, interval, seed):
         self.root, self.interval, self._dice = root, interval, random.Random(seed)
@@ -55,6 +57,8 @@ class Rig:
         self._counting_from = time.monotonic()
         self._stop, self._files = threading.Event(), threading.Lock()
         self._frozen = set()
+        # For each card, when each serial number stopped being what its file holds.
+        self.ended = {address: array("d") for address in self._cards}
         self._write()
         self._writer = threading.Thread(target=self._keep_writing, daemon=True)
         self._writer.start()
@@ -97,7 +101,11 @@ class Rig:
         ticks = round((now - self._counting_from) * 0.9e9)
         for address, card in self._cards.items():
             if address not in self._frozen:
-                tree.write(card, {"mem_info_vram_used": round(now * 1000), "pcie_replay_count": ticks})
+                ended = self.ended[address]
+                ended.append(math.inf)
+                tree.write(card, {"mem_info_vram_used": len(ended) - 1, "pcie_replay_count": ticks})
+                if len(ended) > 1:
+                    ended[-2] = min(ended[-2], time.monotonic())
         self._npu.count(0, ticks, ticks // 2)
         tree.write(
             self._chip.own,
@@ -123,7 +131,10 @@ class Rig:
         with self._files:
             self._frozen.add(VICTIM)
         undo = how(path)
+        self.ended[VICTIM][-1] = time.monotonic()
         yield
+        # Ending a block puts the last content back.
+        self.ended[VICTIM][-1] = math.inf
         if callable(undo):
             undo()
         self._frozen.clear()
@@ -188,9 +199,6 @@ class Rig:
 class Witness:
     """Scrapes, and raises as soon as a promise is broken."""
 
-    # The files are written every 20 ms, by a thread that a busy machine may hold up.
-    SLACK_SECONDS = 0.5
-
     def __init__(self, rig):
         self._rig = rig
         self._totals = {}
@@ -213,10 +221,8 @@ class Witness:
                     )
                     self._totals[key] = value
                 if name == "accel_memory_used_bytes" and labels["vendor"] == "amd":
-                    age = asked - value / 1000
-                    assert age <= 3 * self._rig.interval + self.SLACK_SECONDS, (
-                        f"a reading of {labels} is {age:.2f} s old"
-                    )
+                    age = asked - self._rig.ended[labels["device"]][int(value)]
+                    assert age < 3 * self._rig.interval, f"a reading of {labels} is {age:.3f} s old"
                     fresh.add(labels["device"])
                 elif name == "accel_device_state" and value:
                     self.states.add(labels["state"])
