@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from prometheus_client.process_collector import ProcessCollector
 
@@ -63,6 +64,7 @@ class Exposition:
         return known(*readings, *(_PROCESS[s.name](s.value) for s in samples if s.name in _PROCESS))
 
 
+@lru_cache(maxsize=1024)
 def _identity(device: Device, gpu_id: int, simulated: bool) -> Values:
     info = m.DEVICE_INFO(
         1,

@@ -15,7 +15,8 @@ from exporter.outputs.prometheus import Exposition
 
 # A form that was asked for this recently is made at each poll, before the next scrape asks.
 WANTED_SECONDS = 600
-GZIP_LEVEL, GZIP_WINDOW = 1, 31
+# Lines repeat their neighbours, so a window of 8 KiB packs as well as a larger one and is cheaper to set up.
+GZIP_LEVEL, GZIP_WINDOW_BITS = 1, 13
 
 
 class Form(NamedTuple):
@@ -45,7 +46,7 @@ class _Edition:
             self._families = self._families or self._encode(self.snapshot)
             body = render(self._families, openmetrics=form.openmetrics)
             if form.gzipped:
-                packer = zlib.compressobj(GZIP_LEVEL, wbits=GZIP_WINDOW)
+                packer = zlib.compressobj(GZIP_LEVEL, wbits=16 + GZIP_WINDOW_BITS, memLevel=6)
                 body = packer.compress(body) + packer.flush()
             self._bodies[form] = body
         return body

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from exporter.backends import tenstorrent
 from exporter.demo import tree
 from exporter.polling.wrapping import WrappingCounters
-from tests.support.trees import A
+from tests.support.trees import A, B, block
 
 INTO_DEVICE, TO_HOST = (
     "pcie_perf_counters/mst_posted_wr_data_word_sent0",
@@ -98,3 +98,18 @@ def test_a_heartbeat_that_stops_is_hung_until_it_beats_again(root, stepper, monk
     assert poll().state(A) == "hung"
     tree.write(card.own, {"tt_heartbeat": 2})
     assert poll().state(A) == "ok"
+
+
+def test_a_tick_that_hangs_stops_only_its_own_devices_ticks(root, stepper):
+    stuck, card = tree.Tenstorrent(root, 0, A, "n150"), tree.Tenstorrent(root, 1, B, "n150")
+    poll = stepper(poll={"timeout": "300ms"})
+    poll()
+    release = block(stuck.own / "tt_heartbeat")
+    time.sleep(2)
+    # Only a tick can see this value, which is gone by the next poll: a reset then follows it.
+    for flits in (1000, 0):
+        tree.write(card.own, {INTO_DEVICE: flits, "tt_heartbeat": 2 + flits})
+        time.sleep(1.5 * bool(flits))
+    metrics = poll()
+    assert (metrics.state(A), metrics("accel_pcie_bytes_total", device=B, direction="rx")) == ("hung", 32_000)
+    release()

@@ -1,5 +1,6 @@
 """The exporter as users run it: a command, a daemon, and a real Prometheus to scrape it."""
 
+import atexit
 import contextlib
 import json
 import re
@@ -107,6 +108,8 @@ class Process:
             self.process = subprocess.Popen(
                 list(map(str, command)), **{"stdout": file, "stderr": file, **options}
             )
+        # Also when a subclass fails to start and no test ever gets to close it.
+        atexit.register(self.close)
         self.ps = psutil.Process(self.process.pid)
 
     def log(self):

@@ -79,11 +79,12 @@ class FirmwareTable:
         yield from self._sensors(table)
         yield from self._pcie(table)
         yield from _throttle_status(table)
-        if self._last:
+        if self._last and table.version >= (1, 6):
             yield from _residency(table, self._last[0], now - self._last[1])
         self._last = table, now
         if (1, 4) <= table.version < (2, 0):
             yield from _xgmi(table)
+            yield from self._instinct_pcie(table)
             yield from self._instinct_activity(table)
 
     def _sensors(self, table: Table) -> Iterator[Reading]:
@@ -109,9 +110,9 @@ class FirmwareTable:
             self.has_link = True
             yield m.PCIE_WIDTH(width)
             yield m.PCIE_SPEED(scaled(speed, 100_000_000))
-        for field, kind in PCIE_ERRORS.items():
-            if field in table.fields:
-                yield m.PCIE_ERRORS(table.one(field), kind)
+
+    def _instinct_pcie(self, table: Table) -> Iterator[Reading]:
+        yield from (m.PCIE_ERRORS(table.one(field), kind) for field, kind in PCIE_ERRORS.items())
         self.has_replays |= table.one("pcie_replay_count_acc") is not None
         # The kernel's comment says GB/s; AMD's own amd-smi prints this field as Mb/s.
         yield m.PCIE_THROUGHPUT(scaled(table.one("pcie_bandwidth_inst"), 125_000), "both")
