@@ -180,6 +180,11 @@ def test_run_names_stay_text_and_stay_apart(meters, poll):
     assert len(poll().by("run", "accel_work_flop_total")) == 2
 
 
+def test_meters_add_and_have_a_cost():
+    both = MeasuredWork(**SMALL) + MeasuredWork(**LARGE)
+    assert (both.cost.flops, both.cost.bytes) == (4 * 2 * 512 * 512 * (512 + 4096), 8914816 + 67635072)
+
+
 WORK = st.builds(MeasuredWork, *[st.integers(0, 2**64 - 1)] * 4)
 
 

@@ -72,8 +72,9 @@ def read(path: str) -> Any:
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
         if "\N{NO-BREAK SPACE}".encode() in data:
             hint += "; the file has no-break spaces, as text pasted from a web page may"
-        raise UserError(f"{path}: {line}{error.problem}{hint}") from None
-    except yaml.YAMLError:
+        context = f"{error.context}, " if str(error.problem).startswith("but") else ""
+        raise UserError(f"{path}: {line}{context}{error.problem}{hint}") from None
+    except (yaml.YAMLError, ValueError, OverflowError):
         raise UserError(f"{path}: not YAML text; save it as UTF-8") from None
     except RecursionError:
         raise UserError(f"{path}: nested too deeply") from None
@@ -128,6 +129,8 @@ def _convert(value: Any, kind: Any, place: str) -> Any:
         raise _fail(
             place, f"expected one value, not {'a list' if isinstance(value, list) else 'keys and values'}"
         )
+    if re.search("[\0\ud800-\udbff]", value):
+        raise _fail(place, "holds an escape that is not a character of text")
     return value if kind is str else _scalar(value.strip(), kind, place)
 
 

@@ -12,7 +12,7 @@ from exporter.config.document import Seconds
 from exporter.model.metric import LABEL_NAME
 
 SHORTEST_SECONDS, LONGEST_SECONDS = 0.01, 3600
-Positive = Annotated[float, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0, le=1e12)]
 
 
 class Poll(Struct, frozen=True):

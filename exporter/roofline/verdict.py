@@ -10,7 +10,6 @@ from exporter.model.metric import Values
 IDLE, BUSY, FAR, NEAR = 0.05, 0.5, 0.4, 0.6
 # How far the evidence must move against the last verdict to change it.
 STICKINESS = 0.1
-KINDS = ("idle", "compute", "memory", "transfer", "throttled", "underfed", "unknown")
 CEILINGS = ("compute", "memory", "transfer")
 # A device at a ceiling meets these limits as a matter of course. Any other reason is a fault in itself.
 ORDINARY_LIMITS = frozenset(("power", "current", "other"))
