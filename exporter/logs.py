@@ -23,7 +23,6 @@ class _Sink:
         self._lines: queue.Queue[str | None] = queue.Queue(LONGEST_BACKLOG)
         self._writer = threading.Thread(target=self._write, name="log", daemon=True)
         self._writer.start()
-        atexit.register(self._flush)
 
     def info(self, line: str | None) -> None:
         with suppress(queue.Full):
@@ -36,12 +35,19 @@ class _Sink:
             with suppress(OSError):
                 os.write(2, f"{line}\n".encode())
 
-    def _flush(self) -> None:
+    def close(self) -> None:
         self.info(None)
         self._writer.join(0.3)
 
 
 _sinks: list[_Sink] = []
+
+
+@atexit.register
+def close() -> None:
+    """Writes what is queued, unless the pipe is full."""
+    while _sinks:
+        _sinks.pop().close()
 
 
 def _as_text(_: object, __: str, event: MutableMapping[str, Any]) -> dict[str, Any]:
@@ -51,6 +57,7 @@ def _as_text(_: object, __: str, event: MutableMapping[str, Any]) -> dict[str, A
 def configure(level: str, format: str) -> None:
     if not _sinks:
         _sinks.append(_Sink())
+    (sink,) = _sinks
     # aiohttp and asyncio log the bytes of a malformed request, and those may hold a password.
     logging.disable()
     renderer = (
@@ -67,5 +74,5 @@ def configure(level: str, format: str) -> None:
             renderer,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
-        logger_factory=lambda *_: _sinks[0],
+        logger_factory=lambda *_: sink,
     )

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from exporter import __version__
+from exporter import __version__, logs
 from exporter.config.loader import FLAGS
 from exporter.errors import UserError
 from exporter.text import printable
@@ -111,5 +111,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _complain(message: str) -> int:
+    # The cause must be the last line, and whole.
+    logs.close()
     print(f"accel-exporter: {printable(message)}", file=sys.stderr)
     return 2
