@@ -78,8 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
             snapshot = _without_identifiers(engine.once())
         for name in host.FILES:
             recording.root.read(name, long=True)
-        files = {name: data for name, data in recording.files.copy().items() if not name.endswith(".ids")}
-        files = _masked(files) | _model_names(node.root, snapshot)
+        files = _masked(recording.files.copy()) | _model_names(node.root, snapshot)
     files["metrics.txt"] = render(Exposition(settings).encode(snapshot), openmetrics=False)
     files["doctor.txt"] = f"{reports.diagnosis(snapshot)}\n".encode()
     atomic.write(arguments.output, _pack(files, recording.links.copy(), recording.folders.copy()))
@@ -121,7 +120,7 @@ def _model_names(root: Files, snapshot: Snapshot) -> dict[str, bytes]:
         folder = root / f"{pci.DEVICES}/{view.device.id}"
         vendor, device, revision = (folder.integer(name, 16) for name in ("vendor", "device", "revision"))
         if vendor and device:
-            models[vendor, device, revision] = ids.model(root, vendor, device, revision)
+            models[vendor, device, revision] = ids.model(root.path, vendor, device, revision)
     return ids.excerpt(models)
 
 

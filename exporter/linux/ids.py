@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import cache
 
 from exporter.linux.files import Files
 
@@ -11,8 +12,9 @@ AMDGPU_IDS = ("usr/share/libdrm/amdgpu.ids",)
 _AMD = 0x1002
 
 
-def model(root: Files, vendor: int, device: int, revision: int | None = None) -> str:
-    """The best name to be had; failing any, the ids themselves."""
+@cache
+def model(root: str, vendor: int, device: int, revision: int | None = None) -> str:
+    """The best name to be had; failing any, the ids themselves. Looked up once, as pci.ids is large."""
     # Only libdrm's list tells apart the cards that share a chip.
     if vendor == _AMD and revision is not None:
         entry = rb"(?m)^%04X,\t%02X,\t(.+)" % (device, revision)
@@ -22,9 +24,9 @@ def model(root: Files, vendor: int, device: int, revision: int | None = None) ->
     return _search(root, PCI_IDS, entry) or f"{vendor:04x}:{device:04x}"
 
 
-def _search(root: Files, databases: tuple[str, ...], entry: bytes) -> str | None:
+def _search(root: str, databases: tuple[str, ...], entry: bytes) -> str | None:
     # A container sees the host's sysfs and not its /usr, so the exporter's own copy is the second choice.
-    for folder in (root, Files("/")):
+    for folder in (Files(root), Files("/")):
         for database in databases:
             if match := re.search(entry, folder.read(database, long=True) or b""):
                 return match[1].decode(errors="replace").strip()

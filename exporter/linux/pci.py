@@ -41,7 +41,6 @@ class Bus:
         self._ignore = ignore
         self._foreign: set[str] = set()
         self._devices: dict[str, Device] = {}
-        self._models: dict[tuple[int, int | None], str] = {}
 
     def exists(self) -> bool:
         """Whether there is a bus to look at. Some sandboxes hide it."""
@@ -66,10 +65,7 @@ class Bus:
         return self._bus / device.id
 
     def model(self, device_id: int, revision: int | None = None) -> str:
-        key = device_id, revision
-        if key not in self._models:
-            self._models[key] = ids.model(self._root, self._vendor_id, device_id, revision)
-        return self._models[key]
+        return ids.model(self._root.path, self._vendor_id, device_id, revision)
 
     def _current(self, address: str) -> Device | None:
         known = self._devices.get(address)
