@@ -39,7 +39,7 @@ def soak(bench):
     crowd.start()
     bench.callback(crowd.kill)
     witness, reported = Witness(rig), 0
-    print("     polls  faults  main PSS MiB  threads  descriptors  children")
+    print("     polls  faults  main PSS MiB  private MiB  threads  descriptors  children")
     for faults, fault in enumerate(rig.schedule(), 1):
         with fault():
             witness.watch(0.8, pause=0.2)
@@ -48,7 +48,10 @@ def soak(bench):
             reported += POLLS / 10
             time.sleep(0.5)
             ps = rig.ps
-            figures = f"{ps.memory_full_info().pss / 2**20:>14.1f}{ps.num_threads():>9}{ps.num_fds():>13}{len(ps.children()):>10}"
+            # PSS also moves with how many other processes share the libraries.
+            memory = ps.memory_full_info()
+            figures = f"{memory.pss / 2**20:>14.1f}{memory.uss / 2**20:>13.1f}"
+            figures += f"{ps.num_threads():>9}{ps.num_fds():>13}{len(ps.children()):>10}"
             print(f"  {witness.polls:>8.0f}{faults:>8}{figures}", flush=True)
         if reported >= POLLS:
             break
