@@ -59,6 +59,9 @@ class Filter(Struct, frozen=True):
     def includes(self, *names: str) -> bool:
         return not self.include or _matches(self.include, names)
 
+    def admits(self, name: str) -> bool:
+        return self.includes(name) and not self.excludes(name)
+
     def excludes(self, *names: str) -> bool:
         return _matches(self.exclude, names)
 

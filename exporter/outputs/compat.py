@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import socket
 from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 
+from exporter.linux.hostname import node_name
 from exporter.model import catalogue as m
 from exporter.model.metric import Metric, Series, Values
 from exporter.model.snapshot import DeviceView, Snapshot
@@ -84,8 +83,7 @@ FURIOSA_CORES = range(8)
 
 
 def scopes(snapshot: Snapshot, wanted: Collection[str]) -> Iterator[Scope]:
-    # Both vendors' charts pass the node's name in this variable.
-    host = os.environ.get("NODE_NAME") or socket.gethostname()
+    host = node_name()
     marks: Labels = (("simulated", "true"),) if snapshot.simulated else ()
     for view in snapshot.devices:
         for name, vendor, translate in (

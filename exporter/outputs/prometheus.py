@@ -31,8 +31,7 @@ class Exposition:
         constant = dict(settings.labels)
         if settings.sidecar.pod:
             constant["namespace"], constant["pod"] = settings.sidecar.pod.split("/")
-        wanted = settings.metrics
-        self._encoder = Encoder(constant, lambda name: wanted.includes(name) and not wanted.excludes(name))
+        self._encoder = Encoder(constant, settings.metrics.admits)
         self._compat = settings.compat
         self._process = ProcessCollector(registry=None)
 

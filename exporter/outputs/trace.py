@@ -66,7 +66,7 @@ class TraceWriter:
 
     def _describe(self, event: Any, series: Series) -> int | None:
         metric = series.metric
-        if metric.internal or not self._wanted.includes(metric.name) or self._wanted.excludes(metric.name):
+        if metric.internal or not self._wanted.admits(metric.name):
             return None
         pairs = ("partition", series.partition), *zip(metric.labels, series.labels, strict=True)
         labels = ",".join(f"{name}={value}" for name, value in pairs if value)

@@ -19,7 +19,6 @@ from exporter.polling.workers import Job
 
 class Runner:
     def __init__(self, spec: BackendSpec, root: Files, rules: Rules) -> None:
-        self.spec = spec
         self.discovery = Job(self._discover)
         self.slots: dict[tuple[str, str], Slot] = {}
         self._root = root

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import socket
 from typing import Any
 
 from exporter import __version__
 from exporter.backends.amd.blocks import BLOCKS
+from exporter.linux.hostname import node_name
 from exporter.model import catalogue as m
 from exporter.model.metric import Metric
 from exporter.model.problems import Problem
@@ -17,7 +16,7 @@ from exporter.workloads.holder import Holder
 
 def status(snapshot: Snapshot) -> dict[str, Any]:
     return {
-        "host": "demo-node" if snapshot.simulated else os.environ.get("NODE_NAME") or socket.gethostname(),
+        "host": "demo-node" if snapshot.simulated else node_name(),
         "version": __version__,
         "simulated": snapshot.simulated,
         "interval": snapshot.interval,
