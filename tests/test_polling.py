@@ -207,7 +207,7 @@ def test_a_total_is_the_sum_of_its_counters_lives(lives):
 
 def test_gauges_are_summed_between_polls_and_not_across_a_gap():
     totals = Totals()
-    joules = [totals.update([m.POWER(100)], now, 15).get(m.ENERGY.series()) for now in (0, 5, 10, 100, 105)]
+    joules = [totals.update([m.POWER(100)], now, 5).get(m.ENERGY.series()) for now in (0, 5, 10, 100, 105)]
     assert joules == [None, 500, 1000, None, 1500]
 
 

@@ -345,3 +345,21 @@ def test_a_held_range_of_pes_has_its_own_utilization_and_busy_time(root, kubelet
         times.append(poll.snapshot.devices[0].read_at)
     assert metrics.by("partition", "accel_utilization_ratio") == pytest.approx({"": 0.1, "0-1": 0.4})
     assert metrics("accel_busy_seconds_total", partition="0-1") == pytest.approx(0.4 * (times[2] - times[1]))
+
+
+def test_no_busy_time_is_made_up_for_an_hour_in_which_nothing_was_read(
+    root, gpus, kubelet, stepper, monkeypatch
+):
+    gpus.add(process0="501 1000 60")
+    tree.process(root, 501, pod="team/gpu")
+    npu = tree.Rngd(root, 0, A)
+    npu.allocate({range(1): 1 << 30})
+    kubelet.pods = [pod("npu", f"{npu.uuid}_cores_0")]
+    poll, clock = stepper(), time.monotonic
+    for step, offset in enumerate((0, 0, 0, 3600, 3605), 1):
+        monkeypatch.setattr(time, "monotonic", lambda offset=offset: clock() + offset)
+        npu.count(0, 1000 * step, 400 * step)
+        metrics = poll()
+    assert metrics(BUSY, pod="gpu") == pytest.approx(0.6 * 5, abs=2)
+    assert metrics("accel_busy_seconds_total", partition="0") == pytest.approx(0.4 * 5, abs=2)
+    assert metrics("accel_busy_seconds_total", vendor="nvidia") == pytest.approx(0.97 * 5, abs=2)

@@ -19,9 +19,6 @@ from exporter.model.snapshot import FRESH_INTERVALS, DeviceView, lasting
 from exporter.polling.totals import Totals
 from exporter.polling.workers import Job
 
-# A resting AMD card is read this seldom whatever the interval, and its power is still summed.
-LONGEST_GAP_SECONDS = 15
-
 HUNG = DeviceError(
     State.HUNG, "a call to the driver has not returned", "Look in dmesg; the device may need a reset."
 )
@@ -117,7 +114,7 @@ class Slot:
 
     def _attempt(self, began: float) -> DeviceView:
         readings: list[Reading] = []
-        gap = max(FRESH_INTERVALS * self._rules.interval, LONGEST_GAP_SECONDS)
+        interval = self._rules.interval
         with problems.collect() as found:
             try:
                 reader = self._open()
@@ -126,7 +123,7 @@ class Slot:
                 if reader:
                     readings.extend(reader.read())
                     self.device = reader.device
-                values = self._totals.update(readings, began, gap)
+                values = self._totals.update(readings, began, interval)
                 self._events = {**self._events, **lasting(values)}
                 if found and not values:
                     denied = any(problem.denied for problem in found.values())
@@ -138,7 +135,7 @@ class Slot:
             except (Exception, SystemExit) as error:
                 failure = as_device_error(error)
                 events = [reading for reading in readings if _is_event(reading)]
-                self._events = {**self._events, **self._totals.update(events, began, gap)}
+                self._events = {**self._events, **self._totals.update(events, began, interval)}
                 self._totals.interrupt()
                 # A hung device keeps its reader, which is what knows that it is still hung.
                 if failure.state not in (State.SUSPENDED, State.HUNG):

@@ -9,6 +9,7 @@ from msgspec import Struct
 from exporter.model import catalogue as m
 from exporter.model.metric import Reading, Series, Values
 from exporter.model.problems import report
+from exporter.polling.span import Span
 
 _TWIN_OF = m.TOTAL_OF | m.RATE_OF
 
@@ -28,10 +29,10 @@ class Totals:
         self._counters: dict[Series, _Counter] = {}
         self._twins: dict[Series, Series] = {}
         self._last: Values = {}
-        self._last_at = 0.0
+        self._span = Span()
 
-    def update(self, readings: Iterable[Reading], now: float, longest_gap: float) -> Values:
-        """Of two readings of one gauge, the later wins. Nothing is derived across a longer gap."""
+    def update(self, readings: Iterable[Reading], now: float, interval: float) -> Values:
+        """Of two readings of one gauge, the later wins."""
         values: Values = {}
         for reading in readings:
             value, series = reading.value, reading.series
@@ -44,16 +45,15 @@ class Totals:
                 values[series] = self._count(series, value, reading.increment)
             else:
                 values[series] = value
-        elapsed = now - self._last_at
-        if self._last and 0 < elapsed <= longest_gap:
+        if (elapsed := self._span.until(now, interval)) and self._last:
             for series in [series for series in values if series.metric in _TWIN_OF]:
                 self._derive(series, values, elapsed)
-        self._last, self._last_at = values, now
+        self._last = values
         return values
 
     def interrupt(self) -> None:
         """The device was not read, so nothing is known of the time before the next reading."""
-        self._last = {}
+        self._span.interrupt()
 
     def _count(self, series: Series, value: float, increment: bool) -> float:
         counter = self._counters.get(series) or self._counters.setdefault(series, _Counter(raw=0))

@@ -15,6 +15,7 @@ from exporter.model import catalogue as m
 from exporter.model import problems
 from exporter.model.device import State
 from exporter.model.snapshot import DeviceView
+from exporter.polling.span import Span
 from exporter.workloads.directory import Directory
 from exporter.workloads.holder import Holder, Place
 from exporter.workloads.open_files import OpenFiles
@@ -40,15 +41,14 @@ class Processes:
         self._open_files = OpenFiles(root / "proc")
         self._clients: dict[tuple[str, int], fdinfo.Client] = {}
         self._seconds: dict[tuple[Place, Holder], tuple[float, int]] = {}
-        self._measured_at = time.monotonic()
+        self._span = Span()
         self._poll = 0
 
     def measure(
         self, views: tuple[DeviceView, ...], options: Workloads, interval: float
     ) -> dict[tuple[Place, Holder], Use]:
         """Each workload's memory now, and its busy seconds so far."""
-        now = time.monotonic()
-        elapsed, self._measured_at = now - self._measured_at, now
+        elapsed = self._span.until(time.monotonic(), interval)
         by_process: defaultdict[tuple[Place, str], Use] = defaultdict(Use)
         if any(view.device.vendor in SEARCHED_VENDORS for view in views):
             for place, pid, use in self._from_open_files(views, elapsed, SEARCH_SHARE * max(interval, 5)):

@@ -98,7 +98,7 @@ class WorkloadStage:
                     m.WORKLOAD_MEMORY(use.memory, *holder, partition=partition),
                     m.WORKLOAD_BUSY_SECONDS(use.busy, *holder, partition=partition),
                 )
-                values |= self._pe_ranges.activity(view, partition)
+                values |= self._pe_ranges.activity(view, partition, snapshot.interval)
             views.append(view.adding(values))
         dropped = known(m.WORKLOADS_DROPPED(max(len(rows) - limit, 0)))
         return replace(snapshot.adding(dropped), devices=tuple(views))
