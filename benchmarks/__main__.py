@@ -105,15 +105,7 @@ def node_exporter(bench):
 def nvitop(bench):
     """Eight H100s with 18 NVLinks each on the NVML stand-in, beside nvitop-exporter."""
     (root, environment), port = bench.h100s(), free_port()
-    command = [
-        Path(sys.executable).with_name("nvitop-exporter"),
-        "-B",
-        "127.0.0.1",
-        "-p",
-        port,
-        "--interval",
-        "0.25",
-    ]
+    command = nvml.nvitop_command(port, 0.25)
     against(bench, root, bench.peer(command, port, env=environment), port, 1 / 10, 1 / 3, env=environment)
 
 

@@ -13,7 +13,7 @@ from exporter.demo import tree
 from tests.support import needs
 from tests.support.metrics import Metrics
 from tests.support.running import COMMAND, Process, eventually, get, once, refusal, run
-from tests.support.trees import A, B, C, amd_card, kfd_partitions
+from tests.support.trees import A, B, C, amd_card, host, kfd_partitions
 
 
 @pytest.fixture
@@ -146,13 +146,7 @@ def test_a_capture_replays_and_holds_no_identifier(root, tmp_path):
     npu = tree.Rngd(root, 0, B)
     npu.allocate({range(4): 1 << 30})
     tree.Tenstorrent(root, 0, C, "p150a")
-    tree.write(
-        root,
-        {
-            "proc/stat": "cpu  1 2 3 4 5 6 7 8 9 0",
-            "proc/meminfo": "MemTotal: 8 kB\nMemFree: 2 kB\nMemAvailable: 4 kB",
-        },
-    )
+    host(root)
     tree.write(root, {"usr/share/libdrm/amdgpu.ids": "73BF,\t00,\tOnly Here"})
     replay = replayed(root, tmp_path)
     assert lasting_samples(replay) == lasting_samples(once(root))

@@ -20,6 +20,11 @@ class Series(Struct, frozen=True, gc=False, cache_hash=True):
     labels: tuple[str, ...] = ()
     partition: str = ""
 
+    @property
+    def pairs(self) -> tuple[tuple[str, str], ...]:
+        """Its own labels, by name. An empty one is as good as absent."""
+        return ("partition", self.partition), *zip(self.metric.labels, self.labels, strict=True)
+
 
 class Reading(Struct, frozen=True, gc=False):
     """A value in base units. `None` means that the device gave none, and nothing is published."""

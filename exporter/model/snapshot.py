@@ -36,6 +36,9 @@ class DeviceView(Struct, frozen=True):
             if series.metric is metric and series.partition == partition
         }
 
+    def verdict(self, partition: str = "") -> str | None:
+        return next((kind for (kind,) in self.family(m.BOTTLENECK, partition)), None)
+
     def adding(self, values: Values) -> DeviceView:
         return replace(self, values={**self.values, **values}) if values else self
 

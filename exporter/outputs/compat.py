@@ -11,7 +11,7 @@ from exporter.model import catalogue as m
 from exporter.model.metric import Metric, Series, Values
 from exporter.model.snapshot import DeviceView, Snapshot
 from exporter.outputs.exposition import Labels, Scope
-from exporter.workloads.directory import pe_numbers
+from exporter.workloads.directory import ALL_PES, pe_numbers
 
 PERCENT, MEGA, MEBI = (100, 1), (1, 10**6), (1, 2**20)
 
@@ -79,7 +79,6 @@ FURIOSA_CORE = tuple(
         ("task_execution_cycle", m.PE_BUSY_CYCLES, "", (1, 1)),
     )
 )
-FURIOSA_CORES = range(8)
 
 
 def scopes(snapshot: Snapshot, wanted: Collection[str]) -> Iterator[Scope]:
@@ -153,14 +152,14 @@ def _furiosa_scopes(view: DeviceView, host: str) -> Iterator[Scope]:
         ("hostname", host),
     )
     whole = _translate(FURIOSA_DEVICE, {**view.values, m.DEVICE_UP.series(): int(view.state.up)})
-    yield (*labels, ("core", "0-7"), *_sole(pods.get(""))), whole
-    owners = dict.fromkeys(FURIOSA_CORES, _sole(pods.get("")))
+    yield (*labels, ("core", ALL_PES), *_sole(pods.get(""))), whole
+    owners = dict.fromkeys(pe_numbers(ALL_PES), _sole(pods.get("")))
     for cores, holders in pods.items():
         if cores and (owner := _sole(holders)):
             owners |= dict.fromkeys(pe_numbers(cores), owner)
             # The original repeats the device's series for each pod, and its dashboard finds pods by them.
             yield (*labels, ("core", cores), *owner), whole
-    for core in FURIOSA_CORES:
+    for core in pe_numbers(ALL_PES):
         yield (
             (*labels, ("core", str(core)), *owners[core]),
             _translate(FURIOSA_CORE, view.values, pe=str(core)),

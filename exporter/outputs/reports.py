@@ -37,7 +37,7 @@ def _row(view: DeviceView) -> Iterator[str]:
     yield "-" if used is None or total is None else f"{used / 2**30:.1f}/{total / 2**30:.1f} GiB"
     yield shown(view.get(m.TEMPERATURE, "chip"), "{:.0f} C")
     yield shown(view.get(m.POWER), "{:.0f} W")
-    yield next(iter(view.family(m.BOTTLENECK)), ("-",))[0]
+    yield view.verdict() or "-"
 
 
 def diagnosis(snapshot: Snapshot) -> str:

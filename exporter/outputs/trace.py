@@ -68,8 +68,7 @@ class TraceWriter:
         metric = series.metric
         if metric.internal or not self._wanted.admits(metric.name):
             return None
-        pairs = ("partition", series.partition), *zip(metric.labels, series.labels, strict=True)
-        labels = ",".join(f"{name}={value}" for name, value in pairs if value)
+        labels = ",".join(f"{name}={value}" for name, value in series.pairs if value)
         above, below = next(u for end, u in UNITS.items() if metric.name.removesuffix("_total").endswith(end))
         counter_id = len(self._counter_ids) + 1
         event.counter_descriptor.specs.add(

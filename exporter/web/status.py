@@ -36,8 +36,8 @@ def status(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def _device(view: DeviceView) -> dict[str, Any]:
-    def by_label(metric: Metric, partition: str = "") -> dict[str, float]:
-        return {labels[0]: value for labels, value in view.family(metric, partition).items()}
+    def by_label(metric: Metric) -> dict[str, float]:
+        return {labels[0]: value for labels, value in view.family(metric).items()}
 
     device, pe_busy = view.device, by_label(m.PE_UTILIZATION)
     return {
@@ -55,7 +55,7 @@ def _device(view: DeviceView) -> dict[str, Any]:
         "temperatureLimit": view.get(m.TEMPERATURE_LIMIT, "chip"),
         "power": view.get(m.POWER),
         "powerLimit": view.get(m.POWER_LIMIT),
-        "verdict": next(iter(by_label(m.BOTTLENECK)), None),
+        "verdict": view.verdict(),
         "throttled": [reason for reason, active in by_label(m.THROTTLED).items() if active],
         "ceilings": by_label(m.CEILING_USED),
         "peak": next(iter(by_label(m.PEAK_FLOPS).items()), None),
@@ -79,7 +79,7 @@ def _device(view: DeviceView) -> dict[str, Any]:
                 "id": part.id,
                 "profile": part.profile,
                 "busy": view.get(m.UTILIZATION, partition=part.id),
-                "verdict": next(iter(by_label(m.BOTTLENECK, part.id)), None),
+                "verdict": view.verdict(part.id),
             }
             for part in device.partitions
         ],

@@ -1,12 +1,10 @@
-import sys
 import time
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from exporter.demo import tree
-from tests.support import needs, nvml
+from tests.support import nvml
 from tests.support.metrics import Metrics
 from tests.support.nvml import MIB
 from tests.support.running import Process, eventually, free_port, get, once
@@ -185,23 +183,9 @@ def test_without_a_pci_bus_the_driver_lists_the_gpus(root, gpus, stepper):
 
 
 def test_nvitop_exporter_agrees_on_the_same_stand_in(root, gpus, own, tmp_path):
-    needs.module("nvitop_exporter")
     gpus.add(fans=1, fan0=45)
     port = free_port()
-    own(
-        Process(
-            [
-                Path(sys.executable).with_name("nvitop-exporter"),
-                "-B",
-                "127.0.0.1",
-                "-p",
-                port,
-                "--interval",
-                "0.5",
-            ],
-            tmp_path / "peer.log",
-        )
-    )
+    own(Process(nvml.nvitop_command(port, 0.5), tmp_path / "peer.log"))
     eventually(lambda: b"gpu_fan_speed_Percentage{" in get(f"http://127.0.0.1:{port}/metrics")[2])
     time.sleep(0.1)
     theirs, ours = Metrics(get(f"http://127.0.0.1:{port}/metrics")[2].decode()), once(root)

@@ -14,7 +14,7 @@ from exporter.demo import tree
 from tests.support import needs
 from tests.support.kubelet import pod
 from tests.support.running import Daemon, Process, eventually, free_port, get
-from tests.support.trees import A, B, amd_card
+from tests.support.trees import A, B, amd_card, host
 
 DEPLOY = needs.PROJECT / "deploy"
 CHART = DEPLOY / "helm/accel-exporter"
@@ -207,13 +207,7 @@ def test_each_switch_installs_grants_only_its_own_and_starts_the_exporter(
     assert grants(objects["DaemonSet", ""]["spec"]["template"]["spec"]) == allowed
     amd_card(root)
     gpus.add()
-    tree.write(
-        root,
-        {
-            "proc/stat": "cpu  1 2 3 4 5 6 7 8 9 0",
-            "proc/meminfo": "MemTotal: 8 kB\nMemFree: 2 kB\nMemAvailable: 4 kB",
-        },
-    )
+    host(root)
     tree.drm_client(tree.process(root, 100, pod="team/seen", nodes=["/dev/dri/renderD128"]), A, 1, 1, 4096)
     kubelet.pods = [pod("placed", A)]
     (root / "c").mkdir()

@@ -1,6 +1,7 @@
 """Builds the NVML stand-in and writes its scenarios."""
 
 import re
+import sys
 import sysconfig
 import time
 from pathlib import Path
@@ -158,3 +159,9 @@ def from_smi(fields, instances):
     for index, (instance, used, total, sms, profile, uuid) in enumerate(instances):
         keys |= mig(index, instance, profile, sms, total, used, uuid)
     return keys
+
+
+def nvitop_command(port, interval):
+    needs.module("nvitop_exporter")
+    program = Path(sys.executable).with_name("nvitop-exporter")
+    return [program, "-B", "127.0.0.1", "-p", port, "--interval", interval]

@@ -82,3 +82,8 @@ def build_shim(folder):
     header = needs.path("/usr/include/libdrm/amdgpu_drm.h", "libdrm-dev")
     source = needs.PROJECT / "tests/support/amdgpu_shim.c"
     return str(needs.compile_c(source, folder / "shim.so", "-shared", "-fPIC", f"-I{header.parent}"))
+
+
+def host(root):
+    memory = "MemTotal: 8 kB\nMemFree: 2 kB\nMemAvailable: 4 kB"
+    tree.write(root, {"proc/stat": "cpu  1 2 3 4 5 6 7 8 9 0", "proc/meminfo": memory})
