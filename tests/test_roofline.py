@@ -126,6 +126,8 @@ def test_an_unknown_model_has_no_ceilings_until_the_configuration_gives_them(roo
         ("transfer", {"gpm5": 9, "field91": 1, "field90": 25_000, "field138": "0 +22000000"}),
         ("throttled", {"reasons": 0x20}),
         ("throttled", {"gpm5": 20, "reasons": 0x4}),
+        # As an H200 gave for matrix multiplies with pauses as long as themselves.
+        ("unknown", {"utilization": 47, "gpm1": 47, "gpm5": 40.1, "gpm10": 8.7, "reasons": 0x4}),
         ("underfed", {"gpm5": 8, "gpm10": 12}),
         ("unknown", {"gpm": 0, "utilization": 100}),
     ],

@@ -38,7 +38,8 @@ def verdict(evidence: Evidence, previous: str = "unknown") -> str:
         return nearest
     if busy is None:
         return "unknown"
-    if evidence.throttles:
+    # Bursts that reach a ceiling meet these limits too. It is then the pauses that lose the time.
+    if evidence.throttles and max(used.values(), default=0) < busy * (NEAR + favour("throttled")):
         return "throttled"
     far = "compute" in used and "memory" in used and max(used.values()) < FAR + favour("underfed")
     return "underfed" if far and busy + favour("underfed") >= BUSY else "unknown"
