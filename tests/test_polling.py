@@ -240,3 +240,10 @@ def test_each_devices_readings_expire_by_their_own_age(root, stepper):
     ]
     assert not later.stalled
     assert later.as_of(newer.read_at + 99).stalled
+
+
+def test_a_summed_total_carries_on_when_the_device_starts_to_give_the_counter():
+    totals = Totals()
+    polls = [[m.POWER(100)]] * 2 + [[m.POWER(100), m.ENERGY(raw)] for raw in (9000, 9400, 50, None)]
+    joules = [totals.update(poll, 5 * n, 5).get(m.ENERGY.series()) for n, poll in enumerate(polls)]
+    assert joules == [None, 500, 500, 900, 950, None]

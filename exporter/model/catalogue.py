@@ -215,7 +215,8 @@ OWN = frozenset(SECTIONS["The exporter"])
 PID_HOLDS = Metric("pid_holds", "1 while the process has the device open.", "pid", internal=True)
 PID_MEMORY = Metric("pid_memory_bytes", "Device memory that the process holds.", "pid", internal=True)
 PID_BUSY = Metric("pid_busy_ratio", "The process's share of time since the last poll.", "pid", internal=True)
-LINK_THROUGHPUT = Metric("link_bytes_per_second", "Traffic on a link.", "direction", "link", internal=True)
+# For the verdict.
+FULLEST_LINK = Metric("fullest_link", "Bytes per second in the busiest direction of any link.", internal=True)
 
 # A device that gives only the gauge gets the counter, summed over polls.
 TOTAL_OF = {
@@ -226,7 +227,7 @@ TOTAL_OF = {
     PCIE_THROUGHPUT: PCIE_BYTES,
 }
 # A device that gives only the counter gets the gauge, as the rate between two polls.
-RATE_OF = {ENERGY: POWER, PCIE_BYTES: PCIE_THROUGHPUT, LINK_BYTES: LINK_THROUGHPUT}
+RATE_OF = {ENERGY: POWER, PCIE_BYTES: PCIE_THROUGHPUT}
 
 THROTTLE_REASONS = {
     "thermal": "A temperature limit.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -15,18 +16,20 @@ _TWIN_OF = m.TOTAL_OF | m.RATE_OF
 
 
 class _Counter(Struct):
-    """`raw` is the device's own last value. `summed` is true until the backend gives the counter itself."""
+    """The total is what was `carried` plus what the device's own counter has gained since `base`."""
 
-    total: float = 0
-    raw: float | None = None
-    summed: bool = False
+    carried: float = 0
+    base: float = 0
+    raw: float = 0
 
 
 class Totals:
     """Outlives the device's reader, so that neither a reset nor a restarted child makes a total fall."""
 
     def __init__(self) -> None:
-        self._counters: dict[Series, _Counter] = {}
+        self._counters: defaultdict[Series, _Counter] = defaultdict(_Counter)
+        # Counters summed from a gauge, until the backend gives them itself.
+        self._sums: Values = {}
         self._twins: dict[Series, Series] = {}
         self._last: Values = {}
         self._span = Span()
@@ -48,6 +51,9 @@ class Totals:
         if (elapsed := self._span.until(now, interval)) and self._last:
             for series in [series for series in values if series.metric in _TWIN_OF]:
                 self._derive(series, values, elapsed)
+            last = self._last
+            if gains := [values[s] - last[s] for s in values if s.metric is m.LINK_BYTES and s in last]:
+                values[m.FULLEST_LINK.series()] = max(gains) / elapsed
         self._last = values
         return values
 
@@ -56,20 +62,18 @@ class Totals:
         self._span.interrupt()
 
     def _count(self, series: Series, value: float, increment: bool) -> float:
-        counter = self._counters.get(series) or self._counters.setdefault(series, _Counter(raw=0))
-        last, counter.summed = counter.raw, False
+        counter = self._counters[series]
+        if self._sums and series in self._sums:
+            counter.carried = self._sums.pop(series)
+            counter.base = counter.raw = 0 if increment else value
         if increment:
-            counter.total += value
-            return counter.total
+            counter.carried += value
+            return counter.carried + (counter.raw - counter.base)
+        if value < counter.raw:
+            # A counter that fell has restarted from zero.
+            counter.carried, counter.base = counter.carried + (counter.raw - counter.base), 0
         counter.raw = value
-        if last is not None:
-            if value < last:
-                # A counter that fell has restarted from zero.
-                counter.total += value
-            else:
-                # Until then the total is the device's own figure, with no rounding added.
-                counter.total = value if counter.total == last else counter.total + (value - last)
-        return counter.total
+        return counter.carried + (value - counter.base)
 
     def _derive(self, series: Series, values: Values, elapsed: float) -> None:
         twin = self._twins.get(series)
@@ -80,8 +84,7 @@ class Totals:
         if twin in values:
             return
         if twin.metric.counter:
-            counter = self._counters.get(twin) or self._counters.setdefault(twin, _Counter(summed=True))
-            if counter.summed:
-                values[twin] = counter.total = counter.total + max(values[series], 0) * elapsed
+            if twin not in self._counters:
+                values[twin] = self._sums[twin] = self._sums.get(twin, 0) + max(values[series], 0) * elapsed
         elif series in self._last:
             values[twin] = (values[series] - self._last[series]) / elapsed

@@ -57,7 +57,7 @@ def gather(values: Values) -> dict[str, Evidence]:
         m.MEMORY_BANDWIDTH if m.MEMORY_BANDWIDTH.series() in values else m.MEMORY_BUSY: ("memory", 1),
         m.MEMORY_BANDWIDTH: ("memory", 1),
         m.PCIE_THROUGHPUT: ("transfer", pcie),
-        m.LINK_THROUGHPUT: ("transfer", link),
+        m.FULLEST_LINK: ("transfer", link),
     }
     shares: dict[str, dict[str, float]] = {"": {}}
     throttles = set()
