@@ -363,3 +363,23 @@ def test_no_busy_time_is_made_up_for_an_hour_in_which_nothing_was_read(
     assert metrics(BUSY, pod="gpu") == pytest.approx(0.6 * 5, abs=2)
     assert metrics("accel_busy_seconds_total", partition="0") == pytest.approx(0.4 * 5, abs=2)
     assert metrics("accel_busy_seconds_total", vendor="nvidia") == pytest.approx(0.97 * 5, abs=2)
+
+
+@pytest.mark.parametrize(
+    "sign", [{"mem_info_vram_used": 8192}, {"mem_info_gtt_used": 1}, {"gpu_busy_percent": 1}]
+)
+def test_processes_are_searched_again_only_when_an_idle_card_stirs(root, stepper, sign):
+    card = amd_card(root, gpu_busy_percent=0, mem_info_vram_used=4096, mem_info_gtt_used=0)
+    tree.process(root, 100, slurm_job=1)
+    poll = stepper()
+    poll()
+    # No real process gets memory without the card's figures moving. This one shows that nothing is searched.
+    tree.drm_client(tree.process(root, 101, slurm_job=2, nodes=[RENDER]), A, 2, 0, 4096)
+    assert not poll().find(ALLOCATION)
+    tree.write(card, sign)
+    assert poll().by("slurm_job", ALLOCATION) == {"2": 1}
+    # An old process is not due at once, and the search goes on until its turn has come.
+    tree.drm_client(tree.process(root, 100, slurm_job=1, nodes=[RENDER]), A, 1, 0, 4096)
+    tree.write(card, {"gpu_busy_percent": 0, "mem_info_vram_used": 12288})
+    assert not poll().find(ALLOCATION, slurm_job="1")
+    assert poll().by("slurm_job", ALLOCATION) == {"1": 1, "2": 1}

@@ -18,19 +18,33 @@ class OpenFiles:
         self._poll = 0
         self._due: dict[str, tuple[int, int]] = {}
         self._held: dict[str, dict[str, str]] = {}
+        # Those not looked at since use last changed; None for all.
+        self._unseen: set[str] | None = None
 
-    def scan(self, budget: float) -> dict[str, dict[str, str]]:
-        """By PID, the descriptors that are device nodes. Searches for at most `budget` seconds of CPU."""
+    def scan(self, budget: float, *, still: bool = False) -> dict[str, dict[str, str]]:
+        """By PID, the descriptors that are device nodes. Searches for at most `budget` seconds of CPU.
+
+        `still` says that nobody can have begun to use a device since the last scan.
+        """
+        # What a known holder has open is checked at every poll, so that a release shows at once.
+        for pid, nodes in list(self._held.items()):
+            if any(self._proc.link(f"{pid}/fd/{fd}") != node for fd, node in nodes.items()):
+                self._look(pid)
+                still = False
+        if not still:
+            self._unseen = None
+        if self._unseen is None or self._unseen:
+            self._search(budget)
+        return self._held
+
+    def _search(self, budget: float) -> None:
         self._poll += 1
         try:
             pids = [name for name in os.listdir(self._proc.path) if name.isdigit()]
         except OSError:
             pids = []
         self._due = {pid: self._due.get(pid) or (0, 1) for pid in pids}
-        # What a known holder has open is checked at every poll, so that a release shows at once.
-        for pid, nodes in list(self._held.items()):
-            if any(self._proc.link(f"{pid}/fd/{fd}") != node for fd, node in nodes.items()):
-                self._look(pid)
+        self._unseen = set(pids) if self._unseen is None else self._unseen.intersection(pids)
         # Those never seen come first, the newest of them before the rest.
         waiting = sorted(
             (pid for pid in reversed(pids) if self._due[pid][0] <= self._poll), key=self._due.__getitem__
@@ -38,11 +52,11 @@ class OpenFiles:
         end = time.thread_time() + budget
         for pid in waiting:
             self._look(pid)
+            self._unseen.discard(pid)
             pause = self._due[pid][1]
             self._due[pid] = self._poll + pause, min(2 * pause, LONGEST_PAUSE_POLLS)
             if time.thread_time() > end:
                 break
-        return self._held
 
     def _look(self, pid: str) -> None:
         links = ((fd, self._proc.link(f"{pid}/fd/{fd}")) for fd in self._proc.names(f"{pid}/fd"))

@@ -43,6 +43,7 @@ class Processes:
         self._seconds: dict[tuple[Place, Holder], tuple[float, int]] = {}
         self._span = Span()
         self._poll = 0
+        self._signs: list[tuple[float | None, ...]] = []
 
     def measure(
         self, views: tuple[DeviceView, ...], options: Workloads, interval: float
@@ -73,10 +74,22 @@ class Processes:
             key: kept for key, kept in self._seconds.items() if kept[1] > self._poll - GRACE_POLLS
         }
 
+    def _still(self, views: tuple[DeviceView, ...]) -> bool:
+        """A newcomer counts once it has memory or has worked, and then its card's own figures move."""
+        before, self._signs = (
+            self._signs,
+            [
+                (view.get(m.UTILIZATION), view.get(m.MEMORY_USED), view.get(m.GTT_USED))
+                for view in views
+                if view.state is State.OK and view.device.vendor in SEARCHED_VENDORS
+            ],
+        )
+        return before == self._signs and all(None not in signs and not signs[0] for signs in self._signs)
+
     def _from_open_files(
         self, views: tuple[DeviceView, ...], elapsed: float, budget: float
     ) -> Iterator[tuple[Place, str, Use]]:
-        held = self._open_files.scan(budget)
+        held = self._open_files.scan(budget, still=self._still(views))
         directory = Directory(view.device for view in views if held)
         awake = {view.device.id for view in views if view.state is State.OK}
         before, self._clients = self._clients, {}
