@@ -8,13 +8,17 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.openmetrics import parser as openmetrics
 
 from exporter import metrics as m
+from exporter.config.schema import Settings
 from exporter.demo import tree
 from exporter.outputs.exposition import Encoder, render
+from exporter.outputs.prometheus import Exposition
+from exporter.web.publisher import Form, Publisher
 from tests.support import needs, nvml
 from tests.support.metrics import Metrics
 from tests.support.running import eventually, get, once
@@ -154,3 +158,25 @@ def test_a_real_prometheus_gets_temperatures_and_pe_utilization(root, daemon, pr
         f"rate(accel_pe_busy_cycles_total{pe}[2s]) / rate(accel_pe_cycles_total{pe}[2s])"
     ) == pytest.approx(0.65)
     assert server.value(f"max_over_time(accel_pe_utilization_ratio{pe}[1m])") == pytest.approx(0.65)
+
+
+@pytest.mark.parametrize(
+    ("scrapes", "made_ahead"),
+    [(range(2, 300, 15), 14), (sorted([*range(2, 300, 15), *range(9, 300, 15)]), 28)],
+)
+def test_only_the_polls_that_will_be_scraped_are_encoded(root, stepper, monkeypatch, scrapes, made_ahead):
+    amd_card(root)
+    poll, publisher, encoded = stepper(), Publisher(Settings()), []
+    poll()
+    began, encode = time.monotonic(), Exposition.encode
+    monkeypatch.setattr(Exposition, "encode", lambda *arguments: encoded.append(second) or encode(*arguments))
+    for second in range(300):
+        monkeypatch.setattr(time, "monotonic", lambda now=began + second: now)
+        if second % 5 == 0:
+            publisher.publish(replace(poll.snapshot, interval=3600, node={m.POLLS.series(): second}))
+        if second in scrapes:
+            body = publisher.metrics(Form(openmetrics=False, gzipped=False))
+            assert Metrics(body.decode())("accel_exporter_polls_total") == second - second % 5
+    settled = [second for second in encoded if second >= 90]
+    assert not set(settled) & set(scrapes)
+    assert len(settled) == made_ahead

@@ -185,7 +185,10 @@ def test_with_no_accelerator_it_stays_up_and_says_once_how_to_see_the_demo(root,
     exporter = daemon()
     metrics = exporter.after_polls(4)
     assert metrics("accel_host_memory_total_bytes") > 0
-    assert metrics("process_resident_memory_bytes") > 0
+    assert metrics("process_resident_memory_bytes") == pytest.approx(exporter.ps.memory_info().rss, rel=0.1)
+    assert metrics("process_cpu_seconds_total") == pytest.approx(sum(exporter.ps.cpu_times()[:2]), abs=0.2)
+    assert metrics("process_open_fds") == pytest.approx(exporter.ps.num_fds(), abs=3)
+    assert metrics("process_start_time_seconds") == pytest.approx(exporter.ps.create_time(), abs=2)
     assert not metrics.find("accel_device_info")
     assert exporter.log().count("--demo") == 1
     assert get(f"{exporter.url}/-/ready")[0] == 200

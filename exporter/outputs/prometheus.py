@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import os
+import time
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 
-from prometheus_client.process_collector import ProcessCollector
+from prometheus_client import CollectorRegistry, ProcessCollector
 
 from exporter import __version__
 from exporter.config.schema import Settings
+from exporter.linux.files import Files
 from exporter.model import catalogue as m
 from exporter.model.device import Device, State
-from exporter.model.metric import Values, known
+from exporter.model.metric import Reading, Values, known
 from exporter.model.snapshot import Snapshot
 from exporter.outputs.exposition import Encoder, Families, Scope
 
-_PROCESS = {
-    metric.name: metric for metric in (m.PROCESS_CPU, m.PROCESS_RESIDENT, m.PROCESS_FDS, m.PROCESS_START)
-}
 _STATES = {
     state: known(
         m.DEVICE_UP(int(state.up)), *(m.DEVICE_STATE(int(each is state), each.value) for each in State)
@@ -33,7 +33,6 @@ class Exposition:
             constant["namespace"], constant["pod"] = settings.sidecar.pod.split("/")
         self._encoder = Encoder(constant, settings.metrics.admits)
         self._compat = settings.compat
-        self._process = ProcessCollector(registry=None)
 
     def encode(self, snapshot: Snapshot) -> Families:
         return self._encoder.encode(self._scopes(snapshot))
@@ -59,8 +58,24 @@ class Exposition:
                 m.ERRORS(backend.errors, backend.name),
                 m.RESTARTS(backend.restarts, backend.name),
             )
-        samples = (sample for family in self._process.collect() for sample in family.samples)
-        return known(*readings, *(_PROCESS[s.name](s.value) for s in samples if s.name in _PROCESS))
+        return known(*readings, *_process())
+
+
+def _process() -> Iterator[Reading]:
+    """Asking prometheus-client for these each time would cost as much as encoding all the rest."""
+    own = Files("/proc/self")
+    yield _started()
+    yield m.PROCESS_CPU(round(time.process_time(), 3))
+    if pages := own.text("statm"):
+        yield m.PROCESS_RESIDENT(int(pages.split()[1]) * os.sysconf("SC_PAGESIZE"))
+    yield m.PROCESS_FDS(len(own.names("fd")) or None)
+
+
+@cache
+def _started() -> Reading:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    return m.PROCESS_START(registry.get_sample_value(m.PROCESS_START.name))
 
 
 @lru_cache(maxsize=1024)

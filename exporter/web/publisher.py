@@ -6,6 +6,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 from exporter.config.schema import Settings
@@ -13,8 +14,12 @@ from exporter.model.snapshot import Snapshot
 from exporter.outputs.exposition import Families, render
 from exporter.outputs.prometheus import Exposition
 
-# A form that was asked for this recently is made at each poll, before the next scrape asks.
+# A form that was asked for this recently is made ahead of the next scrape.
 WANTED_SECONDS = 600
+# Several Prometheus servers may take turns, so the pace is the shortest gap among this many scrapes.
+REMEMBERED_SCRAPES = 8
+# A scrape or the next poll may come this many intervals late or early.
+SLACK = 0.05
 # Lines repeat their neighbours, so a window of 8 KiB packs as well as a larger one and is cheaper to set up.
 GZIP_LEVEL, GZIP_WINDOW_BITS = 1, 13
 
@@ -57,7 +62,7 @@ class Publisher:
         self.published_at = time.monotonic()
         self.ready = False
         self._edition: _Edition | None = None
-        self._asked_at: dict[Form, float] = {}
+        self._asked_at: dict[Form, tuple[float, ...]] = {}
         self._lock = threading.Lock()
         self.configure(settings)
 
@@ -67,8 +72,10 @@ class Publisher:
 
     def publish(self, snapshot: Snapshot) -> None:
         edition, now = _Edition(snapshot, self._encode), time.monotonic()
-        for form, asked_at in list(self._asked_at.items()):
-            if now - asked_at < WANTED_SECONDS:
+        for form, times in list(self._asked_at.items()):
+            pace = min((later - earlier for earlier, later in pairwise(times)), default=0)
+            # Most polls are never scraped. A scrape that comes unforeseen has its form made on the spot.
+            if pace - (1 + SLACK) * self.interval <= now - times[-1] < WANTED_SECONDS:
                 edition.body(form)
         self._edition, self.published_at = edition, now
         self.ready = self.ready or not snapshot.pending
@@ -77,7 +84,7 @@ class Publisher:
         return self._edition.current().snapshot if self._edition else None
 
     def metrics(self, form: Form) -> bytes | None:
-        self._asked_at[form] = time.monotonic()
+        self._asked_at[form] = (*self._asked_at.get(form, ()), time.monotonic())[-REMEMBERED_SCRAPES:]
         return self._edition.current().body(form) if self._edition else None
 
     def _encode(self, snapshot: Snapshot) -> Families:
