@@ -135,9 +135,15 @@ def test_throttle_reasons_use_the_shared_words_and_idleness_is_not_one(gpus, ste
     } == expected
 
 
-def test_a_pcie_byte_counter_is_believed_only_beyond_32_bits(gpus, stepper):
-    gpus.add(gpm=0, field197=3_020_371_496, field198=5 * 2**32)
-    assert stepper()().by("direction", "accel_pcie_bytes_total") == {"rx": 5 * 2**32}
+def test_a_pcie_byte_counter_is_believed_only_beyond_32_bits(root, gpus, stepper):
+    gpus.add(gpm=0, field197=3_020_371_496, field198=3_020_371_496)
+    poll = stepper()
+    assert not poll().find("accel_pcie_bytes_total")
+    gpus.set(0, field197=None, field198=5 * 2**32)
+    gpus.set(log=root / "asked")
+    assert poll().by("direction", "accel_pcie_bytes_total") == {"rx": 5 * 2**32}
+    # The counter whose type has 32 bits is not asked for again.
+    assert not (root / "asked").exists()
 
 
 def test_what_is_unsupported_is_asked_once_and_no_call_sleeps(root, gpus, stepper):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import pynvml as nvml
@@ -16,7 +16,7 @@ from exporter.model.metric import Reading, Series
 # cheaper than the binding's attribute access.
 FIELD_VALUE = struct.Struct("=24xII8s")
 # By nvmlValueType_t.
-VALUE_FORMATS = tuple(struct.Struct(code) for code in ("=d", "=I", "=Q", "=Q", "=q", "=i", "=H"))
+VALUE_FORMATS = {kind: struct.Struct(f"={code}") for kind, code in enumerate("dIQQqiH")}
 
 # The series, and the multiplier and divisor that give base units. Fields of one series add up.
 FIELDS: dict[int, tuple[Series, int, int]] = {
@@ -58,9 +58,10 @@ LEAST_BELIEVED = {m.TEMPERATURE: 1, m.PCIE_BYTES: 1 << 32}
 class Fields:
     def __init__(self, calls: library.Calls) -> None:
         self._calls = calls
-        _, links = next(self._ask(_batch([(nvml.NVML_FI_DEV_NVLINK_LINK_COUNT, 0)])), (0, 0))
+        counts = self._ask(_batch([(nvml.NVML_FI_DEV_NVLINK_LINK_COUNT, 0)]))
+        links = sum(VALUE_FORMATS[kind].unpack_from(raw)[0] for kind, result, raw in counts if not result)
         self._wanted = {(field, 0): row for field, row in (FIELDS | (LINK_FIELDS if links else {})).items()}
-        for link in range(min(int(links), MOST_LINKS)):
+        for link in range(min(links, MOST_LINKS)):
             for field, direction in LINK_TRAFFIC.items():
                 self._wanted[field, link] = m.LINK_BYTES.series(direction, f"nvlink{link}"), 1024, 1
         self._batch = _batch(self._wanted)
@@ -69,12 +70,16 @@ class Fields:
         values: dict[Series, float] = {}
         incomplete, unsupported = [], []
         answers = zip(self._wanted.items(), self._ask(self._batch), strict=False)
-        for (key, (series, multiplier, divisor)), (result, value) in answers:
-            if result == nvml.NVML_SUCCESS:
+        for (key, (series, multiplier, divisor)), (kind, result, raw) in answers:
+            if not result and kind in VALUE_FORMATS:
+                (value,) = VALUE_FORMATS[kind].unpack_from(raw)
                 if value >= LEAST_BELIEVED.get(series.metric, 0):
                     value = value * multiplier if divisor == 1 else value / divisor
                     values[series] = values.get(series, 0) + value
-            elif result in library.UNSUPPORTED:
+                elif series.metric is m.PCIE_BYTES and kind == nvml.NVML_VALUE_TYPE_UNSIGNED_INT:
+                    # This one never will, and each asking is a round trip to the GPU's firmware.
+                    unsupported.append(key)
+            elif not result or result in library.UNSUPPORTED:
                 unsupported.append(key)
             else:
                 library.check(result)
@@ -87,14 +92,10 @@ class Fields:
             values.pop(series, None)
         return map(Reading, values, values.values())
 
-    def _ask(self, batch: Any) -> Iterator[tuple[int, float]]:
-        """Each field's result code and value."""
-        if len(batch) and self._calls.attempt("fields", get_field_values, self._calls.handle, batch):
-            for kind, result, raw in FIELD_VALUE.iter_unpack(batch):
-                if result == nvml.NVML_SUCCESS and kind < len(VALUE_FORMATS):
-                    yield result, VALUE_FORMATS[kind].unpack_from(raw)[0]
-                else:
-                    yield result or nvml.NVML_ERROR_NOT_SUPPORTED, 0
+    def _ask(self, batch: Any) -> Iterable[tuple[int, int, bytes]]:
+        """Each field's type, result code and value."""
+        asked = len(batch) and self._calls.attempt("fields", get_field_values, self._calls.handle, batch)
+        return FIELD_VALUE.iter_unpack(batch) if asked else ()
 
 
 def _batch(keys: Collection[tuple[int, int]]) -> Any:
