@@ -1,4 +1,4 @@
-"""python -m benchmarks [NAME...]. Without a name, all but the soak."""
+"""python -m benchmarks [NAME...]. Without a name, all but gpu and soak."""
 
 import shutil
 import statistics
@@ -72,7 +72,7 @@ def row(what, value, unit, target=None, peer=None):
     print(f"  {what:<44}{value:>8.3g} {unit:<4} {beside:<36}{goal}".rstrip(), flush=True)
 
 
-def against(bench, root, peer, port, latency_target, cpu_target, **options):
+def against(bench, root, peer, port, latency_target=None, cpu_target=None, **options):
     ours = bench.exporter(
         root, "--poll.interval=250ms", config="backends: {amd: {sample_rate: 0}}", **options
     )
@@ -114,27 +114,28 @@ def percent_of_a_core(daemons, seconds):
     return [ms / 150 for ms in probe.cpu_per_cycle([(d.ps, d.port) for d in daemons], 15, seconds // 15)]
 
 
+def alone(bench, name, root, devices, most_memory=None, most_cpu=None, **options):
+    starts = []
+    for _ in range(5):
+        began = time.monotonic()
+        with closing(bench.exporter(root, **options)) as daemon:
+            assert len(daemon.scrape().find("accel_power_watts")) == devices
+            starts.append(time.monotonic() - began)
+    row(f"{name}: start to first complete scrape", statistics.median(starts), "s", 1)
+    with closing(bench.exporter(root, **options)) as daemon:
+        time.sleep(11)
+        row(f"{name}: CPU", percent_of_a_core([daemon], 45)[0], "%", most_cpu)
+        row(f"{name}: PSS", probe.mebibytes(daemon.ps), "MiB", most_memory)
+        row(f"{name}: resident", probe.mebibytes(daemon.ps, "rss"), "MiB")
+
+
 def footprint(bench):
     """Default settings, eight devices, with this machine's /proc; each exporter runs alone."""
     radeons = bench.radeons(busy=0)
     h100s, environment = bench.h100s()
     (h100s / "proc").symlink_to("/proc")
-    for name, root, options, target in (
-        ("AMD", radeons, {}, 48),
-        ("NVIDIA", h100s, {"env": environment}, 72),
-    ):
-        starts = []
-        for _ in range(5):
-            began = time.monotonic()
-            with closing(bench.exporter(root, **options)) as daemon:
-                assert len(daemon.scrape().find("accel_power_watts")) == 8
-                starts.append(time.monotonic() - began)
-        row(f"{name}: start to first complete scrape", statistics.median(starts), "s", 1)
-        with closing(bench.exporter(root, **options)) as daemon:
-            time.sleep(11)
-            row(f"{name}: CPU", percent_of_a_core([daemon], 45)[0], "%", 0.1 if name == "AMD" else None)
-            row(f"{name}: PSS", probe.mebibytes(daemon.ps), "MiB", target)
-            row(f"{name}: resident", probe.mebibytes(daemon.ps, "rss"), "MiB")
+    alone(bench, "AMD", radeons, 8, 48, 0.1)
+    alone(bench, "NVIDIA", h100s, 8, 72, env=environment)
     bench.enter_context(closing(Kubelet(h100s))).pods = [
         pod(f"pod-{n}", f"nvidia{n % 8}") for n in range(110)
     ]
@@ -199,11 +200,21 @@ def processes(bench):
     row("PSS", probe.mebibytes(daemon.ps), "MiB")
 
 
+def gpu(bench):
+    """This machine's own NVIDIA GPUs: alone at default settings, then beside nvitop-exporter."""
+    models = subprocess.check_output(
+        [needs.program("nvidia-smi"), "--query-gpu=name", "--format=csv,noheader"], text=True
+    ).splitlines()
+    alone(bench, f"{len(models)} x {models[0].removeprefix('NVIDIA ')}", "/", len(models))
+    port = free_port()
+    against(bench, "/", bench.peer(nvml.nvitop_command(port, 0.25), port), port)
+
+
 BENCHMARKS = {
-    run.__name__: run for run in (node_exporter, nvitop, footprint, sampling, scale, processes, soak)
+    run.__name__: run for run in (node_exporter, nvitop, footprint, sampling, scale, processes, gpu, soak)
 }
 
-for name in sys.argv[1:] or list(BENCHMARKS)[:-1]:
+for name in sys.argv[1:] or list(BENCHMARKS)[:-2]:
     if name not in BENCHMARKS:
         sys.exit(f"no benchmark {name!r}; choose from {', '.join(BENCHMARKS)}")
     print(f"{name}: {BENCHMARKS[name].__doc__}", flush=True)
