@@ -62,7 +62,7 @@ class Rig:
         self._write()
         self._writer = threading.Thread(target=self._keep_writing, daemon=True)
         self._writer.start()
-        self._configure("one")
+        self._configure(3)
         tree.write(root, {"clock": 0, "clock.c": CLOCK_SHIM})
         clock = needs.compile_c(root / "clock.c", root / "clock.so", "-shared", "-fPIC")
         environment = {
@@ -113,10 +113,9 @@ class Rig:
         )
 
     def _configure(self, variant):
-        options = f"backends: {{amd: {{sample_rate: {len(variant)}}}}}"
-        tree.write(
-            self.root, {"config.yaml": f"poll: {{interval: {self.interval}, timeout: 0.5}}\n{options}"}
-        )
+        """A new rate opens AMD's cards anew, and a new timeout starts a new child whatever its backoff."""
+        poll = f"poll: {{interval: {self.interval}, timeout: {500 + variant}ms}}"
+        tree.write(self.root, {"config.yaml": f"{poll}\nbackends: {{amd: {{sample_rate: {variant}}}}}"})
 
     def schedule(self):
         """Every kind of fault in a shuffled order, for ever. Each is a context that holds while it lasts."""
@@ -186,7 +185,7 @@ class Rig:
         tree.write(self.root, {"clock": 0})
 
     def _fault_good_reload(self):
-        self._configure("x" * self._dice.randint(1, 9))
+        self._configure(self._dice.randint(1, 9))
         self.process.send_signal(signal.SIGHUP)
         yield
 
@@ -202,7 +201,7 @@ class Witness:
     def __init__(self, rig):
         self._rig = rig
         self._totals = {}
-        self.scrapes = self.without_healthy = self.polls = 0
+        self.scrapes = self.without_healthy = self.with_child = self.polls = 0
         self.states = set()
 
     def look(self):
@@ -224,6 +223,8 @@ class Witness:
                     age = asked - self._rig.ended[labels["device"]][int(value)]
                     assert age < 3 * self._rig.interval, f"a reading of {labels} is {age:.3f} s old"
                     fresh.add(labels["device"])
+                elif name == "accel_memory_used_bytes" and labels["vendor"] == "nvidia":
+                    fresh.add("nvidia")
                 elif name == "accel_device_state" and value:
                     self.states.add(labels["state"])
                     assert labels["state"] == "ok" or labels["device"] != HEALTHY
@@ -231,6 +232,7 @@ class Witness:
                     self.polls = value
         self.scrapes += 1
         self.without_healthy += HEALTHY not in fresh
+        self.with_child += "nvidia" in fresh
 
     def watch(self, seconds, pause=0):
         end = time.monotonic() + seconds
