@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import structlog
 
-from exporter import __version__, logs
+from exporter import __version__, logs, vitals
 from exporter.config.loader import Config
 from exporter.config.schema import Settings
 from exporter.engine import Engine
@@ -18,6 +18,7 @@ from exporter.errors import UserError
 from exporter.model import catalogue as m
 from exporter.model.metric import known
 from exporter.model.problems import describe
+from exporter.polling.bell import Bell
 from exporter.polling.journal import Journal
 from exporter.web.listener import Listener
 from exporter.web.publisher import Publisher
@@ -34,7 +35,7 @@ class Daemon:
         self._reload = reload
         self._publisher = Publisher(config.settings)
         self._journal = Journal()
-        self._wake = threading.Event()
+        self._wake = Bell()
         self._reload_wanted = False
         self._stopping = False
         self._config_ok = True
@@ -53,7 +54,7 @@ class Daemon:
         accepting = asyncio.create_task(listener.accept())
         await stop.wait()
         self._stopping = True
-        self._wake.set()
+        self._wake.ring()
         accepting.cancel()
         listener.close()
         # A poll that waits for a hung device is left behind.
@@ -61,7 +62,7 @@ class Daemon:
 
     def _ask_for_reload(self) -> None:
         self._reload_wanted = True
-        self._wake.set()
+        self._wake.ring()
 
     def _poll_steadily(self) -> None:
         due, failure = time.monotonic(), None
@@ -81,15 +82,13 @@ class Daemon:
             # Ticks that were missed are skipped, not made up for.
             interval, now = self._settings.poll.interval, time.monotonic()
             due += interval * (1 + (now - due) // interval) if now > due else interval
-            if self._wake.wait(due - now):
-                self._wake.clear()
+            self._wake.wait(due - now)
 
     def _poll(self) -> None:
         snapshot = self._engine.step()
         self._polls += 1
-        self._publisher.publish(
-            snapshot.adding(known(m.POLLS(self._polls), m.CONFIG_OK(int(self._config_ok))))
-        )
+        own = known(m.POLLS(self._polls), m.CONFIG_OK(int(self._config_ok)), *vitals.read())
+        self._publisher.publish(snapshot.adding(own))
         self._journal.record(snapshot)
 
     def _load_again(self) -> None:

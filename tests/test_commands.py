@@ -57,6 +57,8 @@ def test_once_has_ratios_and_writes_a_file(tmp_path):
         < 1
     )
     assert [path.name for path in tmp_path.iterdir()] == ["accel.prom"]
+    # node_exporter's textfile collector refuses a file that repeats its own families.
+    assert "process_" not in (tmp_path / "accel.prom").read_text()
 
 
 def test_perfetto_parses_the_device_list_and_places_are_gpu_ids(root, daemon, protos):

@@ -1,7 +1,8 @@
 import itertools
 import os
 
-from tests.support.faults import Rig, Witness
+from exporter.demo import tree
+from tests.support.faults import Rig, Witness, steppable_clock
 from tests.support.running import COMMAND, Process, eventually, free_port, get
 from tests.support.trees import amd_card
 
@@ -17,6 +18,16 @@ def test_every_scrape_keeps_the_promises_under_each_kind_of_fault(root, nvml_lib
     assert witness.without_healthy == 0
     assert witness.polls > 50
     assert get(f"{rig.url}/-/healthy")[0] == 200
+
+
+def test_a_workloads_busy_time_goes_on_when_the_wall_clock_is_set_back(root, gpus, daemon):
+    gpus.add(process0="501 1000 60")
+    tree.process(root, 501, slurm_job=1)
+    exporter = daemon(env=os.environ | steppable_clock(root))
+    exporter.until(lambda metrics: metrics("accel_workload_busy_seconds_total"))
+    tree.write(root, {"clock": -86400})
+    before = exporter.after_polls(5)("accel_workload_busy_seconds_total")
+    assert exporter.after_polls(5)("accel_workload_busy_seconds_total") > before
 
 
 def test_a_log_pipe_that_nobody_reads_stops_no_poll(root, tmp_path, own):

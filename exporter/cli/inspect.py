@@ -21,11 +21,7 @@ def once(arguments: argparse.Namespace) -> int:
     with running(arguments) as (machine, engine):
         snapshot = engine.once()
     Journal().record(snapshot)
-    # node_exporter's textfile collector refuses a file that repeats its own process_* families.
-    families = Exposition(machine.config.settings).encode(snapshot)
-    body = render(
-        [family for family in families if not family[0].name.startswith("process_")], openmetrics=False
-    )
+    body = render(Exposition(machine.config.settings).encode(snapshot), openmetrics=False)
     if arguments.output:
         atomic.write(arguments.output, body)
     else:

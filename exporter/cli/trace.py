@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import signal
 import sys
-import threading
 import time
 
 from exporter.cli.setup import running
@@ -15,6 +14,7 @@ from exporter.errors import UserError
 from exporter.model.problems import describe
 from exporter.outputs.reports import NO_DEVICES
 from exporter.outputs.trace import TraceWriter
+from exporter.polling.bell import Bell
 from exporter.text import printable
 
 
@@ -25,9 +25,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError(f"--duration: {duration:g}s is shorter than one interval")
     setattr(arguments, "poll.interval", arguments.interval)
     # Stopping between two packets is what keeps the file valid.
-    stop = threading.Event()
+    stop = Bell()
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
+        signal.signal(number, lambda *_: stop.ring())
     with running(arguments) as (machine, engine):
         snapshot = engine.step(patient=True)
         if not snapshot.devices:
@@ -38,8 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
                 writer = TraceWriter(file, snapshot, machine.config.settings.metrics)
                 writer.add(snapshot)
                 print(f"Recording for {duration:g}s; Ctrl-C stops early.", file=sys.stderr)
-                while not stop.is_set() and (elapsed := time.monotonic() - began) < duration:
-                    stop.wait(poll.interval - elapsed % poll.interval)
+                while (elapsed := time.monotonic() - began) < duration:
+                    if stop.wait(poll.interval - elapsed % poll.interval):
+                        break
                     writer.add(engine.step())
                     polls += 1
         except OSError as error:

@@ -14,6 +14,7 @@ from exporter.demo import cards, tree
 from exporter.demo.render_node import RenderNode
 from exporter.linux import ids
 from exporter.linux.files import Files, Node
+from exporter.polling.bell import Bell
 
 STEP_SECONDS = 0.1
 
@@ -46,17 +47,17 @@ def simulate() -> Iterator[tuple[Files, str]]:
 
         for part in parts:
             part.step(0, 0)
-        stop = threading.Event()
+        stop = Bell()
         mover = threading.Thread(target=_move, args=(parts, stop), name="demo", daemon=True)
         mover.start()
         try:
             yield Root(root), str(meters)
         finally:
-            stop.set()
+            stop.ring()
             mover.join()
 
 
-def _move(parts: list[_Part], stop: threading.Event) -> None:
+def _move(parts: list[_Part], stop: Bell) -> None:
     began, last = time.monotonic(), 0.0
     while not stop.wait(STEP_SECONDS):
         t = time.monotonic() - began

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import time
 from collections.abc import Iterator
-from functools import cache, lru_cache
-
-from prometheus_client import CollectorRegistry, ProcessCollector
+from functools import lru_cache
 
 from exporter import __version__
 from exporter.config.schema import Settings
-from exporter.linux.files import Files
 from exporter.model import catalogue as m
 from exporter.model.device import Device, State
-from exporter.model.metric import Reading, Values, known
+from exporter.model.metric import Values, known
 from exporter.model.snapshot import Snapshot
 from exporter.outputs.exposition import Encoder, Families, Scope
 
@@ -58,24 +53,7 @@ class Exposition:
                 m.ERRORS(backend.errors, backend.name),
                 m.RESTARTS(backend.restarts, backend.name),
             )
-        return known(*readings, *_process())
-
-
-def _process() -> Iterator[Reading]:
-    """Asking prometheus-client for these each time would cost as much as encoding all the rest."""
-    own = Files("/proc/self")
-    yield _started()
-    yield m.PROCESS_CPU(round(time.process_time(), 3))
-    if pages := own.text("statm"):
-        yield m.PROCESS_RESIDENT(int(pages.split()[1]) * os.sysconf("SC_PAGESIZE"))
-    yield m.PROCESS_FDS(len(own.names("fd")) or None)
-
-
-@cache
-def _started() -> Reading:
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
-    return m.PROCESS_START(registry.get_sample_value(m.PROCESS_START.name))
+        return known(*readings)
 
 
 @lru_cache(maxsize=1024)

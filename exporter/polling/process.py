@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 
 from exporter.polling import wire
 
@@ -17,7 +18,6 @@ class Child:
     def __init__(self) -> None:
         self.control, theirs = wire.pair()
         self.killed = False
-        self._gone = threading.Event()
         started: queue.SimpleQueue[subprocess.Popen[bytes] | OSError] = queue.SimpleQueue()
         with theirs:
             threading.Thread(target=self._keep, args=(theirs, started), name="child", daemon=True).start()
@@ -46,7 +46,6 @@ class Child:
             return
         started.put(process)
         process.wait()
-        self._gone.set()
 
     def channel(self) -> socket.socket:
         """A new socket, served by a thread of its own in the child."""
@@ -55,9 +54,9 @@ class Child:
             socket.send_fds(self.control, [b"+"], [theirs.fileno()], socket.MSG_NOSIGNAL)
         return ours
 
-    def gone(self, wait: float = 0) -> bool:
+    def gone(self) -> bool:
         """A killed child stays for as long as one of its threads is stuck in the kernel."""
-        return self._gone.wait(wait)
+        return self._process.returncode is not None
 
     def kill(self) -> None:
         self.killed = True
@@ -66,9 +65,9 @@ class Child:
         self.control.close()
 
     def ending(self) -> str:
-        code = self._process.returncode if self.gone(wait=0.5) else None
-        if code is not None and code < 0:
-            return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        with suppress(subprocess.TimeoutExpired):
+            if (code := self._process.wait(0.5)) < 0:
+                return f"was ended by signal {-code} ({signal.strsignal(-code)})"
         return "ended unexpectedly"
 
 

@@ -12,6 +12,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
+from exporter.polling.bell import Bell
+
 STALL_SECONDS = 0.02
 
 
@@ -37,7 +39,7 @@ class Workers:
         self._name = name
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
-        self._drained = threading.Condition(self._lock)
+        self._drained = Bell()
         self._queue: deque[Job] = deque()
         self._threads = 0
         self._idle = 0
@@ -57,8 +59,8 @@ class Workers:
 
     def wait(self, jobs: Sequence[Job], until: float) -> None:
         """Returns when each job is done or overdue, or at `until`."""
-        with self._lock:
-            while True:
+        while True:
+            with self._lock:
                 now = time.monotonic()
                 deadlines = [job.deadline for job in jobs if job.pending and not job.overdue(now)]
                 if not deadlines or now >= until:
@@ -67,7 +69,7 @@ class Workers:
                     # Doubling gets past any number of stuck devices in a few steps.
                     self._enlist(min(len(self._queue), self._threads))
                 pause = STALL_SECONDS if self._queue else 1
-                self._drained.wait(min(pause, until - now, min(deadlines) - now))
+            self._drained.wait(min(pause, until - now, min(deadlines) - now))
 
     def close(self) -> None:
         with self._lock:
@@ -94,7 +96,7 @@ class Workers:
             if done:
                 done.pending, done.started_at = False, math.inf
             while not self._queue:
-                self._drained.notify_all()
+                self._drained.ring()
                 if self._idle or self._closed:
                     self._threads -= 1
                     return None

@@ -21,23 +21,15 @@ from tests.support.running import COMMAND, eventually, free_port, get
 from tests.support.trees import A, B, C, amd_card, block, remove_from_bus
 
 HEALTHY, VICTIM, NPU, CHIP = A, B, C, "0000:0d:00.0"
-# Steps the wall clock by the number of seconds in the file that CLOCK_OFFSET names.
-CLOCK_SHIM = r"""
-#define _GNU_SOURCE
-#include <fcntl.h>
-#include <stdlib.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
-int clock_gettime(clockid_t clock, struct timespec *now) {
-    int result = syscall(SYS_clock_gettime, clock, now);
-    char text[32] = "";
-    int fd = clock == CLOCK_REALTIME ? open(getenv("CLOCK_OFFSET"), O_RDONLY) : -1;
-    if (fd >= 0 && read(fd, text, 31) > 0) now->tv_sec += atol(text);
-    if (fd >= 0) close(fd);
-    return result;
-}
-"""
+
+
+def steppable_clock(root):
+    """The environment of a process whose wall clock is off by the seconds in the file `clock`."""
+    tree.write(root, {"clock": 0})
+    shim = needs.compile_c(
+        needs.PROJECT / "tests/support/clock_shim.c", root / "clock.so", "-shared", "-fPIC"
+    )
+    return {"LD_PRELOAD": str(shim), "CLOCK_OFFSET": str(root / "clock")}
 
 
 class Rig:
@@ -63,14 +55,7 @@ class Rig:
         self._writer = threading.Thread(target=self._keep_writing, daemon=True)
         self._writer.start()
         self._configure(3)
-        tree.write(root, {"clock": 0, "clock.c": CLOCK_SHIM})
-        clock = needs.compile_c(root / "clock.c", root / "clock.so", "-shared", "-fPIC")
-        environment = {
-            **os.environ,
-            **self._gpus.environment,
-            "LD_PRELOAD": str(clock),
-            "CLOCK_OFFSET": str(root / "clock"),
-        }
+        environment = {**os.environ, **self._gpus.environment, **steppable_clock(root)}
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         flags = (
@@ -180,7 +165,9 @@ class Rig:
         self._kubelet.start()
 
     def _fault_wall_clock_jumps(self):
-        tree.write(self.root, {"clock": self._dice.choice((-1, 1)) * 86400})
+        for days in (-1, 1):
+            tree.write(self.root, {"clock": days * 86400})
+            time.sleep(2 * self.interval)
         yield
         tree.write(self.root, {"clock": 0})
 

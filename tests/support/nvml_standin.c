@@ -275,8 +275,12 @@ nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t d, nvmlProcessUtilizat
     unsigned long long bytes;
     TRY(enter(d));
     if (d->mig) return NVML_ERROR_NOT_SUPPORTED;
+    struct timespec wall;
+    clock_gettime(CLOCK_REALTIME, &wall);
+    unsigned long long stamp = wall.tv_sec * 1000000ull + wall.tv_nsec / 1000;
+    if (stamp <= since) return NVML_ERROR_NOT_FOUND;
     for (*count = 0; process(d, *count, &pid, &bytes, &percent); ++*count)
-        if (*count < room) out[*count] = (nvmlProcessUtilizationSample_t){.pid = pid, .smUtil = percent, .timeStamp = since + 1};
+        if (*count < room) out[*count] = (nvmlProcessUtilizationSample_t){.pid = pid, .smUtil = percent, .timeStamp = stamp};
     return !*count ? NVML_ERROR_NOT_FOUND : *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -51,6 +52,8 @@ class Processes:
 
     def _busy(self) -> dict[int, list[int]]:
         calls, shares = self._calls, defaultdict(list)
+        # Samples are stamped by the wall clock, which may have been set back.
+        self._seen_until = min(self._seen_until, time.time_ns() // 1000)
         samples = calls.attempt("busy", nvml.nvmlDeviceGetProcessUtilization, calls.handle, self._seen_until)
         for sample in samples or ():
             shares[sample.pid].append(sample.smUtil)
