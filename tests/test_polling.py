@@ -100,6 +100,16 @@ def test_sigterm_ends_it_within_two_seconds_while_a_read_hangs(root, daemon):
     assert "Traceback" not in exporter.log()
 
 
+def test_all_backends_share_one_listing_of_the_bus_in_a_poll(root, stepper, monkeypatch):
+    amd_card(root)
+    tree.Rngd(root, 0, B)
+    poll, listed, listdir = stepper(), [], os.listdir
+    poll()
+    monkeypatch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
+    assert poll().by("device", "accel_device_up") == {A: 1, B: 1}
+    assert listed.count(f"{root}/sys/bus/pci/devices/") == 1
+
+
 def test_devices_come_go_and_return_with_their_totals(root, stepper):
     poll = stepper()
     assert not poll().find("accel_device_info")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Container, Iterator
+from contextvars import ContextVar
 
 from exporter.linux import ids
 from exporter.linux.files import Files
@@ -16,6 +17,8 @@ __all__ = ["ACCELERATOR", "DISPLAY", "PROCESSOR", "Bus", "Link", "require_awake"
 DEVICES = "sys/bus/pci/devices"
 # PCI base classes. A card's audio function and its bridges have others.
 DISPLAY, PROCESSOR, ACCELERATOR = 0x03, 0x0B, 0x12
+# Set by the poller to what its backends have listed in this poll. A server has hundreds of PCI functions.
+LISTED: ContextVar[dict[str, list[str]]] = ContextVar("listed")
 
 
 class Bus:
@@ -47,7 +50,8 @@ class Bus:
         return bool(self._devices or self._foreign)
 
     def discover(self) -> list[Device]:
-        addresses = self._bus.names()
+        listed, path = LISTED.get({}), self._bus.path
+        addresses = listed[path] = listed.get(path) or self._bus.names()
         self._foreign.intersection_update(addresses)
         found = (self._current(address) for address in addresses if address not in self._foreign)
         self._devices = {device.id: device for device in found if device}

@@ -43,7 +43,10 @@ class Poller:
         budget = math.inf if patient else min(self._rules.timeout, WAIT_SHARE * self._rules.interval)
         began = time.monotonic()
         runners = list(self._runners.values())
-        self._workers.wait(self._workers.submit(runner.discovery for runner in runners), began + budget / 2)
+        listed: dict[str, list[str]] = {}
+        self._workers.wait(
+            self._workers.submit(runner.look(listed) for runner in runners), began + budget / 2
+        )
         for runner in runners:
             runner.reconcile()
         slots = [slot for runner in runners for slot in runner.slots.values()]

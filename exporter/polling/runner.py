@@ -6,6 +6,7 @@ import time
 
 from exporter.backends.protocol import Backend
 from exporter.backends.registry import BackendSpec
+from exporter.linux import pci
 from exporter.linux.files import Files
 from exporter.model import problems
 from exporter.model.device import Device
@@ -22,6 +23,7 @@ class Runner:
         self.discovery = Job(self._discover)
         self.slots: dict[tuple[str, str], Slot] = {}
         self._root = root
+        self._listed: dict[str, list[str]] = {}
         self._backend: Backend | None = None
         self._built_from: tuple[BackendSpec, float] | None = None
         self._found: tuple[Backend, list[Device]] | None = None
@@ -36,6 +38,11 @@ class Runner:
         """Slots, and with them totals, survive a change of options."""
         self.spec, self._rules = spec, rules
         self.discovery.timeout = rules.timeout
+
+    def look(self, listed: dict[str, list[str]]) -> Job:
+        """The discovery of one poll, in which all backends share `listed`."""
+        self._listed = listed
+        return self.discovery
 
     def reconcile(self) -> None:
         """Gives each device that the last discovery found a slot. The others are lost."""
@@ -90,6 +97,7 @@ class Runner:
         try:
             backend = self._current_backend()
             step = "discovery"
+            pci.LISTED.set(self._listed)
             devices = list(backend.discover())
             if not all(isinstance(device, Device) for device in devices):
                 raise TypeError("discover() gave something that is not a Device")
