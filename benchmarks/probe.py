@@ -75,6 +75,8 @@ def cpu_per_cycle(servers, period, cycles):
         scraper.scrape()
     before, began = [cpu_seconds(ps) for ps, _ in servers], time.monotonic()
     for cycle in range(1, cycles + 1):
+        # Whoever is first after the pause finds the caches cold.
+        scrapers.reverse()
         for scraper in scrapers:
             scraper.scrape()
         time.sleep(max(began + cycle * period - time.monotonic(), 0))
