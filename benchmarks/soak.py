@@ -12,7 +12,8 @@ from benchmarks import probe
 from tests.support import nvml
 from tests.support.faults import Rig, Witness
 
-POLLS, SCRAPERS, INTERVAL = int(os.environ.get("SOAK_POLLS", 100_000)), 200, 0.0125
+POLLS, SCRAPERS = int(os.environ.get("SOAK_POLLS", 100_000)), 200
+INTERVAL = float(os.environ.get("SOAK_INTERVAL", 0.0125))
 
 
 def _crowd(port, answered, failed):
@@ -32,7 +33,7 @@ def _crowd(port, answered, failed):
 
 
 def soak(bench):
-    """100,000 polls at 80 Hz under the fault schedule, with 200 more scrapers connected."""
+    """Polls under the fault schedule, with 200 more scrapers connected."""
     rig = bench.enter_context(closing(Rig(bench.folder(), nvml.build(bench.folder()), INTERVAL, seed=2)))
     spawn = multiprocessing.get_context("forkserver")
     answered, failed = spawn.Value("q"), spawn.Value("q")

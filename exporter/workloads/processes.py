@@ -76,15 +76,13 @@ class Processes:
 
     def _still(self, views: tuple[DeviceView, ...]) -> bool:
         """A newcomer counts once it has memory or has worked, and then its card's own figures move."""
-        before, self._signs = (
-            self._signs,
-            [
-                (view.get(m.UTILIZATION), view.get(m.MEMORY_USED), view.get(m.GTT_USED))
-                for view in views
-                if view.state is State.OK and view.device.vendor in SEARCHED_VENDORS
-            ],
-        )
-        return before == self._signs and all(None not in signs and not signs[0] for signs in self._signs)
+        signs = [
+            (view.get(m.UTILIZATION), view.get(m.MEMORY_USED), view.get(m.GTT_USED))
+            for view in views
+            if view.state is State.OK and view.device.vendor in SEARCHED_VENDORS
+        ]
+        before, self._signs = self._signs, signs
+        return signs == before and all(busy == 0 and None not in memory for busy, *memory in signs)
 
     def _from_open_files(
         self, views: tuple[DeviceView, ...], elapsed: float, budget: float
