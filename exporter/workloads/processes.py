@@ -43,7 +43,7 @@ class Processes:
         self._seconds: dict[tuple[Place, Holder], tuple[float, int]] = {}
         self._span = Span()
         self._poll = 0
-        self._signs: list[tuple[float | None, ...]] = []
+        self._signs: object = None
 
     def measure(
         self, views: tuple[DeviceView, ...], options: Workloads, interval: float
