@@ -39,9 +39,9 @@ webConfigSecret: ""
 
 port: 9455
 
-# From docs/performance.md: room for the NVML child, a second one on trial, and the kubelet client.
+# From docs/performance.md: room for eight real GPUs, the NVML child, a second one on trial, and the kubelet client.
 resources:
-  requests: {cpu: 10m, memory: 80Mi}
+  requests: {cpu: 20m, memory: 80Mi}
   limits: {memory: 192Mi}
 
 nodeSelector:
