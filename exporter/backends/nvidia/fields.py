@@ -58,8 +58,10 @@ LEAST_BELIEVED = {m.TEMPERATURE: 1, m.PCIE_BYTES: 1 << 32}
 class Fields:
     def __init__(self, calls: library.Calls) -> None:
         self._calls = calls
-        counts = self._ask(_batch([(nvml.NVML_FI_DEV_NVLINK_LINK_COUNT, 0)]))
-        links = sum(VALUE_FORMATS[kind].unpack_from(raw)[0] for kind, result, raw in counts if not result)
+        links = 0
+        for kind, result, raw in self._ask(_batch([(nvml.NVML_FI_DEV_NVLINK_LINK_COUNT, 0)])):
+            if not result and kind in VALUE_FORMATS:
+                links = int(VALUE_FORMATS[kind].unpack_from(raw)[0])
         self._wanted = {(field, 0): row for field, row in (FIELDS | (LINK_FIELDS if links else {})).items()}
         for link in range(min(links, MOST_LINKS)):
             for field, direction in LINK_TRAFFIC.items():
