@@ -164,12 +164,16 @@ class Rig:
         yield
         self._kubelet.start()
 
-    def _fault_wall_clock_jumps(self):
-        for days in (-1, 1):
-            tree.write(self.root, {"clock": days * 86400})
-            time.sleep(2 * self.interval)
+    def _step_clock(self, seconds):
+        tree.write(self.root, {"clock": seconds})
         yield
         tree.write(self.root, {"clock": 0})
+
+    def _fault_wall_clock_jumps_ahead(self):
+        yield from self._step_clock(86400)
+
+    def _fault_wall_clock_jumps_back(self):
+        yield from self._step_clock(-86400)
 
     def _fault_good_reload(self):
         self._configure(self._dice.randint(1, 9))
