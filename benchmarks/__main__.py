@@ -210,11 +210,10 @@ def gpu(bench):
     against(bench, "/", bench.peer(nvml.nvitop_command(port, 0.25), port), port)
 
 
-BENCHMARKS = {
-    run.__name__: run for run in (node_exporter, nvitop, footprint, sampling, scale, processes, gpu, soak)
-}
+USUAL = node_exporter, nvitop, footprint, sampling, scale, processes
+BENCHMARKS = {run.__name__: run for run in (*USUAL, gpu, soak)}
 
-for name in sys.argv[1:] or list(BENCHMARKS)[:-2]:
+for name in sys.argv[1:] or [run.__name__ for run in USUAL]:
     if name not in BENCHMARKS:
         sys.exit(f"no benchmark {name!r}; choose from {', '.join(BENCHMARKS)}")
     print(f"{name}: {BENCHMARKS[name].__doc__}", flush=True)
