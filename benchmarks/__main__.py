@@ -1,5 +1,7 @@
 """python -m benchmarks [NAME...]. Without a name, all but gpu and soak."""
 
+import json
+import re
 import shutil
 import statistics
 import subprocess
@@ -89,9 +91,8 @@ def against(bench, root, peer, port, latency_target=None, cpu_target=None, **opt
     row("PSS", probe.mebibytes(ours.ps), "MiB", peer=probe.mebibytes(peer.ps))
 
 
-def node_exporter(bench):
-    """Eight RX 6900 XTs, beside node_exporter's drm and hwmon collectors."""
-    root, port = bench.radeons(), free_port()
+def node_exporter_on(bench, root):
+    port = free_port()
     collectors = "--collector.disable-defaults", "--collector.drm", "--collector.hwmon"
     command = [
         needs.program("prometheus-node-exporter"),
@@ -99,7 +100,13 @@ def node_exporter(bench):
         f"--path.sysfs={root}/sys",
         f"--web.listen-address=127.0.0.1:{port}",
     ]
-    against(bench, root, bench.peer(command, port), port, 1 / 20, 1 / 2)
+    return bench.peer(command, port), port
+
+
+def node_exporter(bench):
+    """Eight RX 6900 XTs, beside node_exporter's drm and hwmon collectors."""
+    root = bench.radeons()
+    against(bench, root, *node_exporter_on(bench, root), 1 / 20, 1 / 2)
 
 
 def nvitop(bench):
@@ -200,6 +207,44 @@ def processes(bench):
     row("PSS", probe.mebibytes(daemon.ps), "MiB")
 
 
+def paced(bench):
+    """Eight RX 6900 XTs, scraped at every third poll as Prometheus would, so that each scrape is of a new poll."""
+    ours = bench.exporter(
+        bench.radeons(), "--poll.interval=100ms", config="backends: {amd: {sample_rate: 0}}"
+    )
+    _, port = node_exporter_on(bench, bench.radeons())
+    median, peer_median = probe.paced_latencies([ours.port, port], 0.3, 100)
+    row("scrape, median", median, "ms", peer=peer_median)
+
+
+def work(bench):
+    """Work folders at the limits, read while a card is polled and scraped."""
+    meter = dict.fromkeys(("matmul_retired", "tensix_inst", "noc_txns", "noc_bytes"), 123_456_789)
+    rows = [json.dumps({"id": f"run-{n}", "shape": [512, 512, n], "work": meter}) for n in range(1000)]
+    ledger = ",".join(rows)
+    folders = {
+        "a 250 MiB ledger": {
+            "l.json": '{"rows": [' + ",".join([ledger] * ((250 << 20) // len(ledger))) + "]}"
+        },
+        "400 files of 1,000 lines": {f"{n}.jsonl": "\n".join(rows) for n in range(400)},
+    }
+    for name, files in folders.items():
+        root, meters = bench.folder(), bench.folder()
+        trees.amd_card(root)
+        with closing(bench.exporter(root, "--work.directory", meters, "--poll.interval=1s")) as daemon:
+            scraper, waits = probe.Scraper(daemon.port), []
+            tree.write(meters, files)
+            began = time.monotonic()
+            while scraper.series() < 1000:
+                waits.append(scraper.seconds)
+                time.sleep(0.1)
+            row(f"{name}: read in", time.monotonic() - began, "s")
+            row(f"{name}: slowest scrape", 1000 * max(waits), "ms")
+            daemon.after_polls(3)
+            peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.ps.pid}/status").read_text())[1]
+            row(f"{name}: peak resident", int(peak) / 1024, "MiB", 192)
+
+
 def gpu(bench):
     """This machine's own NVIDIA GPUs: alone at default settings, then beside nvitop-exporter."""
     models = subprocess.check_output(
@@ -210,7 +255,7 @@ def gpu(bench):
     against(bench, "/", bench.peer(nvml.nvitop_command(port, 0.25), port), port)
 
 
-USUAL = node_exporter, nvitop, footprint, sampling, scale, processes
+USUAL = node_exporter, nvitop, paced, footprint, sampling, scale, processes, work
 BENCHMARKS = {run.__name__: run for run in (*USUAL, gpu, soak)}
 
 for name in sys.argv[1:] or [run.__name__ for run in USUAL]:

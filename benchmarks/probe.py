@@ -30,6 +30,8 @@ class Scraper:
         self._stream = None
 
     def scrape(self):
+        """Leaves the time that it took in `seconds`."""
+        began = time.perf_counter()
         if self._stream is None:
             with socket.create_connection(("127.0.0.1", self._port), timeout=60) as connection:
                 self._stream = connection.makefile("rwb")
@@ -49,6 +51,7 @@ class Scraper:
             body = stream.read()
         if head.startswith(b"http/1.0"):
             self._stream = stream.close()
+        self.seconds = time.perf_counter() - began
         return body
 
     def series(self):
@@ -62,10 +65,20 @@ def latencies(ports, rounds=10, each=100):
         for scraper, times in zip(scrapers, taken, strict=True):
             scraper.scrape()
             for _ in range(each):
-                began = time.perf_counter()
                 scraper.scrape()
-                times.append(1000 * (time.perf_counter() - began))
+                times.append(1000 * scraper.seconds)
     return [(statistics.median(times), statistics.quantiles(times, n=100)[98]) for times in taken]
+
+
+def paced_latencies(ports, period, cycles):
+    """The median for each port, in ms, of one scrape in each period."""
+    scrapers, taken, began = [Scraper(port) for port in ports], [[] for _ in ports], time.monotonic()
+    for cycle in range(cycles):
+        for place, (scraper, times) in enumerate(zip(scrapers, taken, strict=True)):
+            time.sleep(max(began + (cycle + place / len(ports)) * period - time.monotonic(), 0))
+            scraper.scrape()
+            times.append(1000 * scraper.seconds)
+    return [statistics.median(times) for times in taken]
 
 
 def cpu_per_cycle(servers, period, cycles):

@@ -19,6 +19,7 @@ log:
 
 backends:
   enabled: all # or a list: [amd, furiosa, host, intel, nvidia, tenstorrent]
+  disabled: [] # Taken out of those. A backend that is installed later then still runs.
   amd:
     sample_rate: 20 # Samples of the perf blocks per second; 0 turns sampling off.
     sample_above: 0.05 # A card less busy than this is not sampled.

@@ -1,82 +1,126 @@
-"""The path of a reading, end to end: poll, then add workloads, work meters and verdicts."""
+"""The path of a reading: sources fill a snapshot, stages add to it, and sinks take it."""
 
 from __future__ import annotations
 
+import math
 import time
+from collections.abc import Callable, Iterable
+from functools import partial
 
+import structlog
 from msgspec.structs import replace
 
+from exporter import sources, stages
 from exporter.config.loader import Config
-from exporter.config.schema import Settings
 from exporter.linux.files import Files
-from exporter.model.device import Device
-from exporter.model.metric import Values
-from exporter.model.snapshot import Snapshot
-from exporter.polling.background import BRIEF_SECONDS, HUNG_SECONDS, Background
-from exporter.polling.poller import Poller
-from exporter.polling.slot import Rules
-from exporter.roofline.stage import RooflineStage
-from exporter.work.directory import MeterDirectory
-from exporter.workloads.stage import WorkloadStage
+from exporter.model.outcome import Failure, attempt
+from exporter.model.snapshot import Snapshot, SourceView
+from exporter.polling.backend_runner import BackendRunner
+from exporter.polling.runner import Runner, Step
+from exporter.polling.scheduler import Scheduler
+from exporter.polling.source_runner import SourceRunner
+from exporter.polling.ticker import Ticker
+from exporter.timing import CHECK_SECONDS, Wakeup
 
-# Long enough for GPM and for a few samples of AMD's busy bits.
+Sink = Callable[[Snapshot], None]
+
+# The share of an interval that a poll waits. A later answer goes into the next snapshot.
+WAIT_SHARE = 0.8
+# How much of that wait the sources that are not devices may take, so that they never age the readings much.
+OTHERS_SECONDS = 0.05
+# Between the two polls of a single look: long enough for profiler samples and sampled registers.
 MOMENT_SECONDS = 0.3
+
+log = structlog.get_logger()
 
 
 class Engine:
-    def __init__(self, config: Config, root: Files, *, simulated: bool = False) -> None:
+    """`totals_from_zero` is for a process that Prometheus scrapes; `polling/totals.py` says why."""
+
+    def __init__(
+        self, config: Config, root: Files, *, simulated: bool = False, totals_from_zero: bool = False
+    ) -> None:
+        self.sources: list[Runner] = []
+        self.stages: list[stages.Stage] = []
+        self.sinks: list[Sink] = []
+        self._root = root
         self._simulated = simulated
-        self._poller = Poller(root, config.backends, _rules(config.settings))
-        self._workloads = WorkloadStage(root, config.settings)
-        self._work: tuple[str, Background[Values]] | None = None
-        self._roofline = RooflineStage(config.settings.roofline.models, config.profile)
-        self._follow(config.settings.work.directory)
+        self._totals_from_zero = totals_from_zero
+        self._scheduler = Scheduler()
+        self._ticker = Ticker()
+        self._backends: dict[str, BackendRunner] = {}
+        self._others: dict[object, SourceRunner] = {}
+        self._sink_failures: dict[Sink, Failure | None] = {}
+        self.configure(config)
 
     def configure(self, config: Config) -> None:
-        settings = config.settings
-        self._poller.configure(config.backends, _rules(settings))
-        self._workloads.settings = settings
-        self._roofline = RooflineStage(settings.roofline.models, config.profile)
-        self._follow(settings.work.directory)
+        """Sources and stages that stay on keep what they have counted."""
+        self._config, settings = config, config.settings
+        backends, self._backends = self._backends, {}
+        for spec in config.backends:
+            if runner := backends.get(spec.name):
+                runner.configure(spec, settings)
+            self._backends[spec.name] = runner or BackendRunner(
+                spec, self._root, settings, totals_from_zero=self._totals_from_zero
+            )
+        self._others = {
+            key: self._others.get(key) or SourceRunner(make(), lambda: self._config.settings)
+            for key, make in sources.chosen(settings, self._root).items()
+        }
+        self._replace_sources([*self._backends.values(), *self._others.values()])
+        self.stages = stages.chosen(settings, self.stages)
 
-    def step(self, *, patient: bool = False) -> Snapshot:
-        """A `patient` step waits for every source up to its deadline; the daemon's keeps to the interval."""
-        snapshot = replace(self._poller.poll(patient=patient), simulated=self._simulated)
-        snapshot = self._roofline.apply(self._workloads.apply(snapshot, patient=patient))
-        if self._work:
-            meters = self._work[1]
-            values = meters.latest(HUNG_SECONDS if patient else BRIEF_SECONDS, snapshot.interval)
-            snapshot = snapshot.adding(values or {}, [meters.view()])
+    def poll(self, *, wait_for_all: bool = False) -> Snapshot:
+        """With `wait_for_all`, each source is waited for up to its deadline, however short the interval."""
+        snapshot = self._read_sources(wait_for_all)
+        for stage in self.stages:
+            snapshot = self._apply(stage, snapshot)
+        for sink in self.sinks:
+            failure = attempt(partial(sink, snapshot)).failure
+            if failure and failure != self._sink_failures.get(sink):
+                log.error("an output failed", error=failure.message, traceback=failure.traceback)
+            self._sink_failures[sink] = failure
         return snapshot
 
     def once(self) -> Snapshot:
-        """Two readings a moment apart, so that ratios and rates exist."""
-        self.step(patient=True)
+        """Two polls a moment apart, so that ratios and rates exist."""
+        self.poll(wait_for_all=True)
         time.sleep(MOMENT_SECONDS)
-        return self.step(patient=True)
+        return self.poll(wait_for_all=True)
+
+    def sleep(self, seconds: float, wakeup: Wakeup) -> bool:
+        """Waits for the next poll. Returns whether `wakeup` ended the wait."""
+        return self._scheduler.sleep(seconds, wakeup)
 
     def close(self) -> None:
-        self._poller.close()
-        self._workloads.close()
-        self._follow(None)
+        self._replace_sources([])
+        self._ticker.follow(())
+        self._scheduler.close()
 
-    def _follow(self, directory: str | None) -> None:
-        if self._work and self._work[0] != directory:
-            self._work[1].close()
-            self._work = None
-        if directory and not self._work:
-            self._work = directory, Background("work", MeterDirectory(directory).read)
+    def _read_sources(self, wait_for_all: bool) -> Snapshot:
+        poll, began = self._config.settings.poll, time.monotonic()
+        budget = min(poll.timeout + 2 * CHECK_SECONDS, WAIT_SHARE * poll.interval)
+        snapshot = Snapshot(poll.interval, math.inf, simulated=self._simulated)
+        self._root.begin_poll()
+        for step in Step:
+            left = began + budget - time.monotonic()
+            limits = {Step.DISCOVER: budget / 2, Step.READ_OTHERS: min(left, OTHERS_SECONDS)}
+            calls = [call for source in self.sources for call in source.calls(step, snapshot)]
+            self._scheduler.run(calls, math.inf if wait_for_all else limits.get(step, left))
+            for source in self.sources:
+                snapshot = source.add_results(step, snapshot)
+        self._ticker.follow(tick for source in self.sources for tick in source.ticks())
+        return replace(snapshot, node_read_at=min(snapshot.node_read_at, time.monotonic()))
 
-
-def _rules(settings: Settings) -> Rules:
-    def names(device: Device) -> tuple[str, ...]:
-        return device.id, device.vendor, device.name, device.model, device.uuid
-
-    rules, wanted = Rules(settings.poll.interval, settings.poll.timeout), settings.devices
-    if wanted.include or wanted.exclude:
-        return replace(
-            rules,
-            excluded=lambda device: wanted.excludes(*names(device)),
-            included=lambda device: wanted.includes(*names(device)),
+    def _apply(self, stage: stages.Stage, snapshot: Snapshot) -> Snapshot:
+        """A stage that fails is skipped, and is listed among the sources with its problem."""
+        outcome = attempt(partial(stage.apply, snapshot, self._config))
+        found = (outcome.failure.problem(), *outcome.problems) if outcome.failure else outcome.problems
+        snapshot = outcome.value or snapshot
+        return (
+            snapshot.adding({}, [SourceView(stage.name, not outcome.failure, found)]) if found else snapshot
         )
-    return rules
+
+    def _replace_sources(self, runners: Iterable[Runner]) -> None:
+        old, self.sources = self.sources, list(runners)
+        self._scheduler.run([call for gone in old if gone not in self.sources for call in gone.close()], 0)

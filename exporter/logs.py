@@ -18,11 +18,11 @@ from exporter.text import printable
 LONGEST_BACKLOG = 1000
 
 
-class _Sink:
+class _Writer:
     def __init__(self) -> None:
         self._lines: queue.Queue[str | None] = queue.Queue(LONGEST_BACKLOG)
-        self._writer = threading.Thread(target=self._write, name="log", daemon=True)
-        self._writer.start()
+        self._thread = threading.Thread(target=self._write, name="log", daemon=True)
+        self._thread.start()
 
     def info(self, line: str | None) -> None:
         with suppress(queue.Full):
@@ -37,17 +37,27 @@ class _Sink:
 
     def close(self) -> None:
         self.info(None)
-        self._writer.join(0.3)
+        self._thread.join(0.3)
 
 
-_sinks: list[_Sink] = []
+_writers: list[_Writer] = []
+_debugging = False
+
+
+def debugging() -> bool:
+    """Lets a caller skip the work of a line that would be dropped."""
+    return _debugging
+
+
+def debug(message: str, **fields: object) -> None:
+    structlog.get_logger().debug(message, **{name: value for name, value in fields.items() if value != ""})
 
 
 @atexit.register
 def close() -> None:
     """Writes what is queued, unless the pipe is full."""
-    while _sinks:
-        _sinks.pop().close()
+    while _writers:
+        _writers.pop().close()
 
 
 def _as_text(_: object, __: str, event: MutableMapping[str, Any]) -> dict[str, Any]:
@@ -55,9 +65,11 @@ def _as_text(_: object, __: str, event: MutableMapping[str, Any]) -> dict[str, A
 
 
 def configure(level: str, format: str) -> None:
-    if not _sinks:
-        _sinks.append(_Sink())
-    (sink,) = _sinks
+    global _debugging
+    _debugging = level == "debug"
+    if not _writers:
+        _writers.append(_Writer())
+    (writer,) = _writers
     # aiohttp and asyncio log the bytes of a malformed request, and those may hold a password.
     logging.disable()
     renderer = (
@@ -74,5 +86,5 @@ def configure(level: str, format: str) -> None:
             renderer,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
-        logger_factory=lambda *_: sink,
+        logger_factory=lambda *_: writer,
     )

@@ -30,7 +30,7 @@ def check_backend(name: str, root: str | os.PathLike[str], **options: Any) -> st
     config = Config(Settings(), (replace(specs[name], options=options),))
     with closing(Engine(config, Files(root))) as engine:
         snapshot = engine.once()
-    problems = [p for backend in snapshot.backends for p in backend.problems]
+    problems = [p for backend in snapshot.sources for p in backend.problems]
     problems += (p for view in snapshot.devices for p in view.problems)
     faults = [f"{problem.place}: {problem.message}" for problem in problems]
     faults += (f"{view.device.id} gave no value" for view in snapshot.devices if not view.values)

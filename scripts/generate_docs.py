@@ -6,12 +6,11 @@ import sys
 from itertools import groupby
 from pathlib import Path
 
-from exporter.backends import intel
+from exporter.backends import intel, registry
 from exporter.backends.amd import blocks
 from exporter.config import loader
 from exporter.model import catalogue
-from exporter.outputs import compat
-from exporter.roofline import ceilings
+from exporter.outputs.compat import dcgm, furiosa
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 MARKED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -103,19 +102,20 @@ def aliases(*tables):
 
 
 def peaks():
-    known = ceilings.built_in()
+    known = [peaks for vendor in registry.installed_facts() for peaks in vendor.ceilings]
+    sources = {text: number for number, text in enumerate(dict.fromkeys(p.source for p in known), 1)}
     rows = [
         (
             p.name + f" ({p.note})" * bool(p.note),
             ", ".join(f"{k} {v:g}" for k, v in p.peak_tflops.items()),
             f"{p.mem_bw_gbs:g}",
             p.cores or "",
-            p.source,
+            sources[p.source],
         )
-        for p in known.models
+        for p in known
     ]
-    sources = "".join(f"- {name}: {text}\n" for name, text in known.sources.items())
-    return f"{table(['Model', 'Dense TFLOP/s', 'GB/s', 'Cores', 'Source'], rows)}\n{sources}"
+    listed = "".join(f"{number}. {text}\n" for text, number in sources.items())
+    return f"{table(['Model', 'Dense TFLOP/s', 'GB/s', 'Cores', 'Source'], rows)}\n{listed}"
 
 
 PARTS = {
@@ -123,8 +123,8 @@ PARTS = {
     "throttle_reasons": throttle_reasons,
     "flags": flags,
     "amd_blocks": amd_blocks,
-    "dcgm": lambda: aliases(compat.DCGM),
-    "furiosa": lambda: aliases(compat.FURIOSA_DEVICE, compat.FURIOSA_CORE),
+    "dcgm": lambda: aliases(dcgm.DCGM),
+    "furiosa": lambda: aliases(furiosa.FURIOSA_DEVICE, furiosa.FURIOSA_CORE),
     "peaks": peaks,
     "intel": lambda: f"```python\n{inspect.getsource(intel)}```\n",
 }

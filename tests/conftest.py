@@ -1,3 +1,4 @@
+import importlib
 import itertools
 import os
 import shutil
@@ -9,7 +10,7 @@ import pytest
 import yaml
 from hypothesis import settings
 
-from tests.support import nvml, running, trees
+from tests.support import nvml, plugins, running, trees
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -58,6 +59,22 @@ def daemon(root, own, tmp_path):
         return own(running.Daemon(tmp_path / f"daemon{next(numbers)}.log", *flags, *arguments, **options))
 
     return start
+
+
+@pytest.fixture
+def plugin(root, tmp_path, monkeypatch):
+    """Installs a backend for this process and for those that it starts. Returns the folder of its devices."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    monkeypatch.syspath_prepend(site)
+
+    def install(*arguments, **options):
+        folder = plugins.install(site, root, *arguments, **options)
+        importlib.invalidate_caches()
+        return folder
+
+    return install
 
 
 @pytest.fixture

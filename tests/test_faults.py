@@ -10,7 +10,7 @@ from tests.support.trees import amd_card
 def test_every_scrape_keeps_the_promises_under_each_kind_of_fault(root, nvml_library, own):
     rig = own(Rig(root, nvml_library, interval=0.25, seed=1))
     witness = Witness(rig)
-    for fault in itertools.islice(rig.schedule(), 13):
+    for fault in itertools.islice(rig.schedule(), len(rig.faults)):
         with fault():
             witness.watch(1.2)
         witness.watch(0.3)

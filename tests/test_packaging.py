@@ -1,18 +1,22 @@
 """The project as pip installs it, and a backend in another package."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
 import exporter
+import exporter.vendor
 from exporter.demo import tree
 from exporter.testing import check_backend
 from tests.support import needs
-from tests.support.running import refusal
-from tests.support.trees import A, amd_card
+from tests.support.kubelet import pod
+from tests.support.running import get, once, refusal, run
+from tests.support.trees import A, B, amd_card
 
 
 def pip(*arguments):
@@ -62,10 +66,47 @@ def test_the_contract_test_passes_a_sound_backend_and_fails_others(root, acme):
         check_backend("acme", root)
 
 
+@pytest.fixture
+def bolt(root, acme_site, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(acme_site))
+    card = tree.pci_device(root, B, 0xFFF1, 1, "bolt")
+    identity = {"model": "Bolt B1", "licence_key": "KEY-SECRET", "board": "rev: 2\nserial: SN77SECRET"}
+    tree.write(card, {"minor": 3, "busy": 42, **identity})
+
+
+def test_a_plug_in_gets_holders_ceilings_and_a_display_name(root, bolt, kubelet, daemon):
+    tree.process(root, 100, slurm_job=9, nodes=["/dev/bolt3", "/dev/bolt30"])
+    kubelet.pods = [
+        pod("whole", "card-bolt3"),
+        pod("half", "card-bolt3-half1::2"),
+        pod("other", "card-bolt4"),
+    ]
+    exporter = daemon()
+    metrics = exporter.until(lambda metrics: len(metrics.find("accel_allocation_info", device=B)) == 3)
+    assert metrics.by("pod", "accel_allocation_info", partition="") == {"": 1, "whole": 1}
+    assert metrics("accel_allocation_info", pod="half", partition="half1") == 1
+    assert metrics("accel_allocation_info", slurm_job="9") == 1
+    assert metrics("accel_roofline_ridge_flop_per_byte", precision="bf16") == 200
+    assert json.loads(get(f"{exporter.url}/status.json")[2])["devices"][0]["vendorName"] == "Bolt Devices"
+    assert "ridge at 200" in run("roofline", "--model", "b1").stdout
+
+
+def test_a_plug_ins_identifiers_are_masked_in_a_capture_that_replays(root, bolt, tmp_path):
+    run("capture", "--path.rootfs", root, "--output", tmp_path / "c.tar.gz")
+    with tarfile.open(tmp_path / "c.tar.gz") as archive:
+        assert not [m.name for m in archive if m.isfile() and b"SECRET" in archive.extractfile(m).read()]
+    subprocess.run(["tar", "xzf", "c.tar.gz"], cwd=tmp_path, check=True)
+    replay = once(tmp_path)
+    assert replay("accel_utilization_ratio", vendor="bolt") == 0.42
+    assert replay.labels("accel_device_info")["serial"].strip("0").isdigit()
+
+
 def test_the_public_surface_is_as_named():
     names = "Backend Cost Device DeviceError Files MeasuredWork Metric Partition Reader Reading Roofline"
     names += " State hwmon metrics pci report"
     assert exporter.__all__ == names.split()
+    assert all(getattr(exporter, name) for name in exporter.__all__)
+    assert exporter.vendor.__all__ == ["Peaks", "Vendor"]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -11,8 +11,9 @@ NAMED = "{{instance}} {{name}} ({{model}})"
 
 def named(expression):
     """Adds each device's name and model."""
-    names = "max by (instance, device, name, model) (accel_device_info)"
-    return f"({expression}) * on (instance, device) group_left (name, model) topk by (instance, device) (1, {names})"
+    names = "max by (instance, vendor, device, name, model) (accel_device_info)"
+    one_each = f"topk by (instance, vendor, device) (1, {names})"
+    return f"({expression}) * on (instance, vendor, device) group_left (name, model) {one_each}"
 
 
 def kilowatt_hours(joules):
@@ -24,10 +25,10 @@ def fleet():
     whole = f'{{{scope}, partition=""}}'
     busy = f"rate(accel_busy_seconds_total{whole}{RATE})"
     idle = (
-        f"accel_allocation_info{{{scope}}} and on (instance, device, partition) "
+        f"accel_allocation_info{{{scope}}} and on (instance, vendor, device, partition) "
         f"rate(accel_busy_seconds_total{{{scope}}}[10m]) < 0.02"
     )
-    columns = ["instance", "device", "name", "model"]
+    columns = ["instance", "vendor", "device", "name", "model"]
     return board(
         "accel-fleet",
         "Accelerators / Fleet",
@@ -85,7 +86,7 @@ def fleet():
                     "percentunit",
                     {
                         NAMED: named(
-                            f"topk(8, max by (instance, device) (rate(accel_throttled_seconds_total{whole}[5m])))"
+                            f"topk(8, max by (instance, vendor, device) (rate(accel_throttled_seconds_total{whole}[5m])))"
                         )
                     },
                 ),
@@ -102,7 +103,7 @@ def fleet():
                 ),
                 listing(
                     "All devices",
-                    f"max by ({', '.join(columns)}, vendor, state) ({named(f'accel_device_state{whole} == 1')})",
+                    f"max by ({', '.join(columns)}, state) ({named(f'accel_device_state{whole} == 1')})",
                     [*columns, "vendor", "state"],
                 ),
             ],
@@ -272,14 +273,15 @@ def device():
 
 def workloads():
     scope = '{instance=~"$instance", namespace=~"$namespace"}'
-    row = "instance, device, partition, namespace, pod, slurm_job"
+    row = "instance, vendor, device, partition, namespace, pod, slurm_job"
     rows = f"max by ({row}) (accel_allocation_info{scope})"
     everyone = f"max by ({row}) (accel_allocation_info)"
-    share = f"({rows} / on (instance, device) group_left () count by (instance, device) ({everyone}))"
+    share = f"({rows} / on (instance, vendor, device) group_left () count by (instance, vendor, device) ({everyone}))"
     measured = f"sum by ({row}) (rate(accel_workload_busy_seconds_total{scope}{RATE}))"
-    alone = f"({rows} and on (instance, device, partition) count by (instance, device, partition) ({everyone}) == 1)"
-    use = f"({measured} or {alone} * on (instance, device, partition) group_left () rate(accel_busy_seconds_total{RATE}))"
-    watts = f"{share} * on (instance, device) group_left () rate(accel_energy_joules_total{RATE})"
+    place = "instance, vendor, device, partition"
+    alone = f"({rows} and on ({place}) count by ({place}) ({everyone}) == 1)"
+    use = f"({measured} or {alone} * on (instance, vendor, device, partition) group_left () rate(accel_busy_seconds_total{RATE}))"
+    watts = f"{share} * on (instance, vendor, device) group_left () rate(accel_energy_joules_total{RATE})"
     split = "A shared device is split equally among its holders."
 
     def by(labels, expression, reduce="sum"):

@@ -24,7 +24,7 @@ spec:
       restartPolicy: Always
       args:
         - --sidecar.pod=$(POD_NAMESPACE)/$(POD_NAME)
-        - --backends=amd,furiosa,intel,nvidia,tenstorrent
+        - --backends.disabled=host
       env:
         - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
         - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}

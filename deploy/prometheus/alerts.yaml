@@ -64,7 +64,7 @@ groups:
       - alert: AcceleratorPcieLinkNarrowed
         expr: |
           accel_pcie_lanes < accel_pcie_max_lanes
-            and on (instance, device)
+            and on (instance, vendor, device)
           (rate(accel_busy_seconds_total[5m]) > 0.5 or accel_roofline_used_ratio{ceiling="transfer"} > 0.5)
         for: 15m
         labels: {severity: warning}
@@ -75,7 +75,7 @@ groups:
       - alert: AcceleratorAllocatedButIdle
         expr: |
           accel_allocation_info
-            and on (instance, device, partition)
+            and on (instance, vendor, device, partition)
           rate(accel_busy_seconds_total[10m]) < 0.02
         for: 1h
         labels: {severity: info}

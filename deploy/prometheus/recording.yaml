@@ -11,8 +11,8 @@ groups:
       - record: holder_device:accel_allocation:share
         expr: |
           holder_device:accel_allocation:info
-            / on (instance, device) group_left ()
-          count by (instance, device) (holder_device:accel_allocation:info)
+            / on (instance, vendor, device) group_left ()
+          count by (instance, vendor, device) (holder_device:accel_allocation:info)
 
       # What was measured for the holder; failing that, the device's load if nobody else holds it.
       # A holder that shares a device and was not measured has no series.
@@ -23,9 +23,9 @@ groups:
           or
           (
             holder_device:accel_allocation:info
-              and on (instance, device, partition)
-            count by (instance, device, partition) (holder_device:accel_allocation:info) == 1
-          ) * on (instance, device, partition) group_left () rate(accel_busy_seconds_total[5m])
+              and on (instance, vendor, device, partition)
+            count by (instance, vendor, device, partition) (holder_device:accel_allocation:info) == 1
+          ) * on (instance, vendor, device, partition) group_left () rate(accel_busy_seconds_total[5m])
 
       - record: holder:accel_utilization:avg_ratio_rate5m
         expr: avg by (namespace, pod, slurm_job) (holder_device:accel_utilization:ratio_rate5m)
@@ -35,6 +35,6 @@ groups:
         expr: |
           sum by (namespace, pod, slurm_job) (
             holder_device:accel_allocation:share
-              * on (instance, device) group_left ()
+              * on (instance, vendor, device) group_left ()
             rate(accel_energy_joules_total[5m])
           )

@@ -12,6 +12,7 @@ from exporter.linux.files import Files, parse_count
 from exporter.model import catalogue as m
 from exporter.model.device import Device, DeviceError, State
 from exporter.model.metric import Reading
+from exporter.vendor import Peaks, Vendor
 
 CLASS = "sys/class/rngd_mgmt"
 PES = 8
@@ -22,9 +23,27 @@ SENSORS = {"peak": "chip", "ambient": "ambient"}
 THROTTLE_BITS = {"thermal": 0x02, "power": 0x44, "clock_limit": 0x08, "hardware": 0x10, "bus": 0x20}
 NEWER_BITS = {"governor": 0x80, "other": ~0xFF}
 OLDER_BITS = {"other": ~0x7F}
+SOURCE = "FuriosaAI Developer Center, Overview, FuriosaAI RNGD: https://developer.furiosa.ai"
+# fmt: off
+CEILINGS = (
+    Peaks(name="RNGD", match=r"^RNGD$", cores=8, mem_bw_gbs=1500, source=SOURCE,
+          peak_tflops={"bf16": 256, "fp8": 512, "int8": 512, "int4": 1024}),
+)
+# fmt: on
+# A range of PEs, as the device plugin and the device nodes spell it. All eight are the whole device.
+PE_RANGE = r"(?:0-7|(?P<partition>\d{1,2}(?:-\d{1,2})?))"
 
 
 class FuriosaBackend:
+    facts = Vendor(
+        name="furiosa",
+        display_name="FuriosaAI",
+        ceilings=CEILINGS,
+        id_forms=(rf"(?P<device>.+)_cores_{PE_RANGE}", rf"/dev/rngd/(?P<device>npu\d+)pe{PE_RANGE}"),
+        node_prefixes=("/dev/rngd/npu",),
+        identifying_files=("device_uuid", "device_sn"),
+    )
+
     def __init__(self, root: Files) -> None:
         self._class = root / CLASS
         self._bus = pci.Bus(root, "furiosa", 0x1ED2)

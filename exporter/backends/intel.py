@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from exporter import Device, Files, Reading, hwmon, metrics, pci
+from exporter.vendor import Vendor
 
 SENSORS = {"pkg": "chip", "vram": "memory"}
 THROTTLE_FILES = {
@@ -20,6 +21,8 @@ PATHS = {
 
 
 class IntelBackend:
+    facts = Vendor(name="intel", display_name="Intel")
+
     def __init__(self, root: Files) -> None:
         self.bus = pci.Bus(root, "intel", 0x8086, drivers=PATHS, classes=(pci.DISPLAY,))
 

@@ -1,20 +1,20 @@
-"""What a backend is. There is no base class to inherit."""
+"""What a backend is, and each hook that it may have. There is no base class to inherit."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Protocol
+from functools import cache
+from typing import Any, Protocol, TypeGuard, TypeVar
 
 from exporter.model.device import Device
 from exporter.model.metric import Reading
+from exporter.vendor import Vendor
+
+Hook = TypeVar("Hook")
 
 
 class Reader(Protocol):
-    """One open device. The poller never calls it from two threads at once.
-
-    It may also have `close()`, and `tick()` with `tick_interval`: while that is a number of seconds,
-    `tick()` is called about that often between readings.
-    """
+    """One open device. It is never called from two threads at once. It may also be `Closes` or `Ticks`."""
 
     @property
     def device(self) -> Device:
@@ -27,10 +27,7 @@ class Reader(Protocol):
 class Backend(Protocol):
     """A class named by an `accel_exporter.backends` entry point, and called with the root as `Files`.
 
-    It may also have `Options`, a `msgspec.Struct` that is read from the configuration and passed after
-    the root; and `isolated = True`, which moves `open` and its readers into a supervised child process,
-    where `start()` is called first if there is one. `check(device)` is then called in the main process
-    before each `open`, and raises `DeviceError` for a device that is not worth a child.
+    It may also be `HasFacts`, `HasOptions`, `BeginsPolls` or `Isolated`.
     """
 
     def discover(self) -> Iterable[Device]:
@@ -38,3 +35,57 @@ class Backend(Protocol):
 
     def open(self, device: Device) -> Reader:
         """May block, as `read` may. Raises `DeviceError` to be tried again at the next poll."""
+
+
+class Closes(Protocol):
+    def close(self) -> None:
+        """Called when the device goes or fails."""
+
+
+class Ticks(Protocol):
+    @property
+    def tick_interval(self) -> float | None:
+        """It is looked at after each reading and each tick, so it may change."""
+
+    def tick(self) -> None:
+        """Called between readings, about every `tick_interval` seconds while that is not `None`."""
+
+
+class HasFacts(Protocol):
+    facts: Vendor
+
+
+class HasOptions(Protocol):
+    # A `msgspec.Struct` class. `backends.<name>` is checked against it and passed after the root.
+    Options: Any
+
+
+class BeginsPolls(Protocol):
+    def begin_poll(self) -> None:
+        """Reads what all the readers share. Called once in each poll, before the first `read`."""
+
+
+class Isolated(Protocol):
+    """With `isolated = True`, `open` and the readers run in a child. It may also be `Starts` or `Checks`."""
+
+    isolated: bool
+
+
+class Starts(Protocol):
+    def start(self) -> None:
+        """Called first in each child process."""
+
+
+class Checks(Protocol):
+    def check(self, device: Device) -> None:
+        """Called in the main process before `open`. Raises `DeviceError` for a device that needs no child."""
+
+
+def has(thing: object, hook: type[Hook]) -> TypeGuard[Hook]:
+    """Unlike `isinstance` in Python 3.12, this also sees the members that a wrapper passes on."""
+    return all(hasattr(thing, name) for name in _members(hook))  # type: ignore[arg-type]
+
+
+@cache
+def _members(hook: type) -> list[str]:
+    return [name for name in (*vars(hook), *hook.__annotations__) if not name.startswith("_")]

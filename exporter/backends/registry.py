@@ -7,8 +7,10 @@ from typing import Any
 
 from msgspec import Struct, convert
 
-from exporter.backends.protocol import Backend
+from exporter.backends.protocol import Backend, HasFacts, HasOptions, has
 from exporter.linux.files import Files
+from exporter.model.outcome import attempt
+from exporter.vendor import Vendor
 
 GROUP = "accel_exporter.backends"
 
@@ -25,9 +27,23 @@ class BackendSpec(Struct, frozen=True):
 
     def build(self, root: Files) -> Backend:
         factory = self.load()
-        options = [convert(self.options, factory.Options)] if hasattr(factory, "Options") else []
-        backend: Backend = factory(root, *options)
+        kind = options_of(factory)
+        backend: Backend = factory(root, convert(self.options, kind)) if kind else factory(root)
         return backend
+
+
+def options_of(factory: object) -> Any:
+    return factory.Options if has(factory, HasOptions) else None
+
+
+def facts_of(backend: object) -> Vendor | None:
+    return backend.facts if has(backend, HasFacts) and isinstance(backend.facts, Vendor) else None
+
+
+def installed_facts() -> list[Vendor]:
+    """Imports every backend. One that cannot be imported is passed over."""
+    factories = (attempt(spec.load).value for spec in installed().values())
+    return list({facts.name: facts for facts in map(facts_of, factories) if facts}.values())
 
 
 def installed() -> dict[str, BackendSpec]:

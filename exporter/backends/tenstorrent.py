@@ -8,12 +8,13 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from exporter.backends.wrapping import WrappingCounters
 from exporter.linux import hwmon, pci
 from exporter.linux.files import Files
 from exporter.model import catalogue as m
 from exporter.model.device import Device, DeviceError, State
 from exporter.model.metric import Reading, scaled
-from exporter.polling.wrapping import WrappingCounters
+from exporter.vendor import Peaks, Vendor
 
 # By PCI device id: the architecture, the bytes in a NoC flit, and the NoC's top clock, at which it moves
 # one flit a cycle. The driver's manual says 32 bytes for both chips; the chip's own manual says 64.
@@ -40,9 +41,37 @@ FLIT_FILES = {
 # What any register of a PCIe device reads as while the device does not answer.
 ALL_ONES = 0xFFFF_FFFF
 HEARTBEAT_SECONDS = 3
+SOURCE = (
+    "Tenstorrent's card specifications: https://github.com/tenstorrent/tenstorrent.github.io. The phase "
+    "figure is cores x clock x 4,096 FLOP, by https://github.com/tenstorrent/tt-isa-documentation"
+)
+# fmt: off
+CEILINGS = (
+    Peaks(name="n150", match=r"^n150", cores=72, mem_bw_gbs=288, source=SOURCE,
+          peak_tflops={"phase": 294.912, "fp8": 262, "bfp8": 148, "fp16": 74}),
+    Peaks(name="n300", match=r"^n300", cores=64, mem_bw_gbs=288, source=SOURCE,
+          peak_tflops={"phase": 262.144, "fp8": 233, "bfp8": 131, "fp16": 65.5},
+          note="one of the card's two chips"),
+    Peaks(name="p100", match=r"^p100", cores=120, mem_bw_gbs=448, source=SOURCE,
+          peak_tflops={"phase": 663.552, "bfp8": 664}),
+    Peaks(name="p150", match=r"^p150", cores=120, mem_bw_gbs=512, source=SOURCE,
+          peak_tflops={"phase": 663.552, "bfp8": 664}),
+    Peaks(name="p300", match=r"^p300", cores=120, mem_bw_gbs=512, source=SOURCE,
+          peak_tflops={"phase": 663.552},
+          note="one of the card's two chips"),
+)
+# fmt: on
 
 
 class TenstorrentBackend:
+    facts = Vendor(
+        name="tenstorrent",
+        display_name="Tenstorrent",
+        ceilings=CEILINGS,
+        lists_processes=True,
+        identifying_files=("tt_serial", "tt_asic_id"),
+    )
+
     def __init__(self, root: Files) -> None:
         self._root = root
         self._bus = pci.Bus(root, "tenstorrent", 0x1E52, drivers=("tenstorrent",))
@@ -86,7 +115,7 @@ class TenstorrentReader:
 
     def tick(self) -> None:
         now = time.monotonic()
-        restarted = self._listen(now)
+        restarted = self._read_heartbeat(now)
         if not self.tick_interval:
             return
         values = {name: self._flits.integer(name) for name in FLIT_FILES}
@@ -110,7 +139,7 @@ class TenstorrentReader:
         for direction in sorted(self._complete):
             yield m.PCIE_BYTES.add(self._bytes.pop(direction, 0), direction)
 
-    def _listen(self, now: float) -> bool:
+    def _read_heartbeat(self, now: float) -> bool:
         """Notes when the heartbeat last changed. Returns whether the firmware has restarted."""
         beat, last = self._own.integer("tt_heartbeat"), self._beat
         if beat is None:

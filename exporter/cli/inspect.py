@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
 
-from exporter import atomic
+from exporter.cli import output
 from exporter.cli.setup import running
 from exporter.config import loader
+from exporter.errors import UserError
 from exporter.outputs import reports
 from exporter.outputs.exposition import render
 from exporter.outputs.gpu_info import gpu_info
+from exporter.outputs.journal import Journal
 from exporter.outputs.prometheus import Exposition
-from exporter.polling.journal import Journal
 from exporter.text import printable
 
 
@@ -22,17 +22,14 @@ def once(arguments: argparse.Namespace) -> int:
         snapshot = engine.once()
     Journal().record(snapshot)
     body = render(Exposition(machine.config.settings).encode(snapshot), openmetrics=False)
-    if arguments.output:
-        atomic.write(arguments.output, body)
-    else:
-        sys.stdout.buffer.write(body)
+    output.write(arguments.output or output.STDOUT, body)
     return 0
 
 
 def devices(arguments: argparse.Namespace) -> int:
     with running(arguments) as (_, engine):
         snapshot = engine.once()
-    print(
+    output.say(
         json.dumps(gpu_info(snapshot), indent=2)
         if arguments.format == "json"
         else reports.device_table(snapshot)
@@ -43,11 +40,13 @@ def devices(arguments: argparse.Namespace) -> int:
 def doctor(arguments: argparse.Namespace) -> int:
     with running(arguments) as (_, engine):
         snapshot = engine.once()
-    print(reports.diagnosis(snapshot))
-    return int(any(view.problems for view in snapshot.devices) or any(b.problems for b in snapshot.backends))
+    output.say(reports.diagnosis(snapshot))
+    return int(any(view.problems for view in snapshot.devices) or any(b.problems for b in snapshot.sources))
 
 
 def check_config(arguments: argparse.Namespace) -> int:
+    if not arguments.file.strip():
+        raise UserError("check-config: the file's name is empty")
     # The file is often checked on another machine than the one whose folders it names.
     config = loader.load({**vars(arguments), "config.file": arguments.file}, {}, check_paths=False)
     if config.settings.web.config_file:
@@ -55,5 +54,5 @@ def check_config(arguments: argparse.Namespace) -> int:
 
         web_config.load(config.settings.web.config_file)
     names = ", ".join(spec.name for spec in config.backends) or "no backend"
-    print(f"{printable(arguments.file)}: valid; polls {names} every {config.settings.poll.interval:g}s")
+    output.say(f"{printable(arguments.file)}: valid; polls {names} every {config.settings.poll.interval:g}s")
     return 0

@@ -6,7 +6,9 @@ import argparse
 import asyncio
 import gc
 import signal
+import socket
 
+from exporter.cli import signals
 from exporter.cli.setup import running
 from exporter.daemon import Daemon
 
@@ -14,15 +16,30 @@ PORT = 9455
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # A reload asked for during the start has nothing to do, and must not end the process.
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    with running(arguments) as (machine, engine):
+    # The file may have changed after it was read, so a reload that is asked for during the start is kept.
+    early_reloads: list[bool] = []
+    signals.choose(lambda: signals.exit_now(0), lambda: early_reloads.append(True))
+    with running(arguments, totals_from_zero=True) as (machine, engine):
         default = f"127.0.0.1:{PORT}" if machine.simulated else f":{PORT}"
+        daemon = Daemon(machine.config, engine, machine.load)
         # What was imported lives for ever; walking it at each full collection would show in scrapes.
         gc.freeze()
-        asyncio.run(
-            Daemon(machine.config, engine, machine.load).serve(
-                machine.config.settings.web.listen_address or default
-            )
-        )
+        signals.choose(daemon.stop, daemon.ask_for_reload)
+        if early_reloads:
+            daemon.ask_for_reload()
+        asyncio.run(_serve(daemon, machine.config.settings.web.listen_address or default))
     return 0
+
+
+async def _serve(daemon: Daemon, address: str) -> None:
+    # A signal may go to any thread. This wakes the main one, in which the handlers run.
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.setblocking(False)
+        asyncio.get_running_loop().add_reader(ours, ours.recv, 100)
+        signal.set_wakeup_fd(theirs.fileno(), warn_on_full_buffer=False)
+        try:
+            await daemon.serve(address)
+        finally:
+            signal.set_wakeup_fd(-1)
+            asyncio.get_running_loop().remove_reader(ours)

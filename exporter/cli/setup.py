@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 import structlog
 from msgspec.structs import replace
 
 from exporter import logs
+from exporter.cli import signals
 from exporter.config import loader
 from exporter.config.loader import Config
 from exporter.config.schema import Work
@@ -28,31 +29,35 @@ class Machine(NamedTuple):
     simulated: bool
 
 
-@contextmanager
-def machine(arguments: argparse.Namespace) -> Iterator[Machine]:
+def machine(arguments: argparse.Namespace) -> Machine:
     flags = vars(arguments)
     config = loader.load(flags)
     logs.configure(config.settings.log.level, config.settings.log.format)
     if not flags.get("demo"):
-        yield Machine(Files(config.settings.path.rootfs), config, lambda: loader.load(flags), simulated=False)
-        return
+        return Machine(
+            Files(config.settings.path.rootfs), config, lambda: loader.load(flags), simulated=False
+        )
     if config.settings.path.rootfs != "/":
         raise UserError("--demo brings its own root; leave out path.rootfs")
     from exporter.demo.node import simulate
 
-    with simulate() as (root, meters):
+    with signals.held():
+        root, meters = signals.cleanups.enter_context(simulate())
 
-        def load() -> Config:
-            config = loader.load(flags)
-            work = Work(config.settings.work.directory or meters)
-            return replace(config, settings=replace(config.settings, work=work))
+    def load() -> Config:
+        config = loader.load(flags)
+        work = Work(config.settings.work.directory or meters)
+        return replace(config, settings=replace(config.settings, work=work))
 
-        structlog.get_logger().warning("demo: every device and reading is simulated")
-        yield Machine(root, load(), load, simulated=True)
+    structlog.get_logger().warning("demo: every device and reading is simulated")
+    return Machine(root, load(), load, simulated=True)
 
 
 @contextmanager
-def running(arguments: argparse.Namespace) -> Iterator[tuple[Machine, Engine]]:
-    with ExitStack() as stack:
-        node = stack.enter_context(machine(arguments))
-        yield node, stack.enter_context(closing(Engine(node.config, node.root, simulated=node.simulated)))
+def running(
+    arguments: argparse.Namespace, *, totals_from_zero: bool = False
+) -> Iterator[tuple[Machine, Engine]]:
+    node = machine(arguments)
+    engine = Engine(node.config, node.root, simulated=node.simulated, totals_from_zero=totals_from_zero)
+    with closing(engine):
+        yield node, engine

@@ -48,7 +48,15 @@ class _Loader(yaml.BaseLoader):
                         problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
                     )
                 seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        mapping = super().construct_mapping(node, deep)
+        # YAML's merge key. The mapping's own keys win, then those of the earlier anchor.
+        merged = mapping.pop("<<", [])
+        for other in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(other, dict):
+                problem = "<< takes an anchor of keys and values, or a list of them"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+            mapping = other | mapping
+        return mapping
 
 
 def read_small(path: str) -> bytes:
@@ -145,6 +153,9 @@ def _struct(value: dict[str, Any], kind: type[msgspec.Struct], place: str) -> An
     given: dict[str, Any] = {}
     for key, item in value.items():
         name, inner = key_name(key), f"{place}.{key}".lstrip(".")
+        # A place for anchors, as in Compose files.
+        if not place and name.startswith(("x_", ".")):
+            continue
         if name not in fields:
             raise _fail(inner, f"unknown key; {suggest(name, fields)}")
         if name in given:

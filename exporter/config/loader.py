@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec import Struct
@@ -17,6 +17,8 @@ from exporter.config.schema import Filter, Settings
 from exporter.errors import UserError
 from exporter.model import catalogue
 from exporter.model.metric import BY_NAME
+from exporter.model.outcome import attempt
+from exporter.outputs import compat
 from exporter.roofline import profile
 from exporter.roofline.model import Roofline
 
@@ -29,7 +31,8 @@ FLAGS = {
     "poll.interval": ("poll.interval", "time between polls (default 5s)"),
     "poll.timeout": ("poll.timeout", "how long a device may take before it is hung (default 2s)"),
     "backends": ("backends.enabled", "backends to run, separated by commas (default all)"),
-    "compat": ("compat", "also publish the series of: dcgm, furiosa"),
+    "backends.disabled": ("backends.disabled", "backends to leave out, separated by commas"),
+    "compat": ("compat", "also publish the series of: " + ", ".join(get_args(compat.Name))),
     "work.directory": ("work.directory", "folder of work meters to publish"),
     "sidecar.pod": ("sidecar.pod", "report only the devices of this pod, given as namespace/name"),
     "log.level": ("log.level", "debug, info, warn or error (default info)"),
@@ -57,7 +60,7 @@ def load(
     given |= {flag: (f"--{flag}", flags[flag]) for flag in FLAGS if flag in flags}
     path = given.pop("config.file", ("", ""))[1]
     settings = _from_file(path) if path else Settings()
-    sources = dict.fromkeys((*_PATH_KEYS, "backends.enabled"), path)
+    sources = dict.fromkeys((*_PATH_KEYS, "backends.enabled", "backends.disabled"), path)
     for flag, (source, text) in given.items():
         key = FLAGS[flag][0]
         section, _, name = key.partition(".")
@@ -65,7 +68,7 @@ def load(
             raise UserError(f"{source}: the value is empty")
         parsed: Settings = document.convert({section: {name: text} if name else text}, Settings, source)
         settings, sources[key] = _with(settings, key, _get(parsed, key)), source
-    backends = _backends(settings.backends, path, sources["backends.enabled"])
+    backends = _backends(settings.backends, path, sources)
     _check_names(settings, backends, path)
     for key in ("path.rootfs", "work.directory") if check_paths else ():
         folder = _get(settings, key)
@@ -80,7 +83,7 @@ def load(
 def _from_file(path: str) -> Settings:
     data = document.read(path)
     for key, value in data.items() if isinstance(data, dict) else ():
-        # `backends: [amd, host]` is short for `backends: {enabled: [amd, host]}`.
+        # `backends: [a, b]` is short for `backends: {enabled: [a, b]}`.
         if document.key_name(key) == "backends" and not (
             isinstance(value, dict) or document.is_nothing(value)
         ):
@@ -107,29 +110,33 @@ def _with(settings: Settings, key: str, value: Any) -> Settings:
     return replace(settings, **{section: value})
 
 
-def _backends(section: dict[str, Any], path: str, enabled_source: str) -> tuple[BackendSpec, ...]:
+def _backends(section: dict[str, Any], path: str, sources: dict[str, str]) -> tuple[BackendSpec, ...]:
     specs = registry.installed()
     given = {name: value for name, value in section.items() if not document.is_nothing(value)}
-    for name in section.keys() - specs.keys() - {"enabled"}:
-        raise UserError(
-            f"{path}: backends.{name}: unknown key; {document.suggest(name, [*specs, 'enabled'])}"
+    keys = [*specs, "enabled", "disabled"]
+    for name in section.keys() - keys:
+        raise UserError(f"{path}: backends.{name}: unknown key; {document.suggest(name, keys)}")
+
+    def chosen(key: str, default: str) -> set[str]:
+        source = sources[f"backends.{key}"]
+        words: tuple[str, ...] = document.convert(
+            given.pop(key, default), tuple[str, ...], source, f"backends.{key}"
         )
-    words: tuple[str, ...] = document.convert(
-        given.pop("enabled", "all"), tuple[str, ...], enabled_source, "backends.enabled"
-    )
-    enabled = {name.lower() for word in words for name in word.split()}
-    for name in sorted(enabled - specs.keys() - {"all"}):
-        raise UserError(f"{enabled_source}: there is no backend {name!r}; {document.suggest(name, specs)}")
+        names = {name.lower() for word in words for name in word.split()}
+        for name in sorted(names - specs.keys() - {"all"}):
+            raise UserError(f"{source}: there is no backend {name!r}; {document.suggest(name, specs)}")
+        return set(specs) if "all" in names else names
+
+    running = chosen("enabled", "all") - chosen("disabled", "")
     for name, options in given.items():
         specs[name] = _with_options(specs[name], options, path)
-    return tuple(spec for name, spec in specs.items() if enabled & {name, "all"})
+    return tuple(spec for name, spec in specs.items() if name in running)
 
 
 def _with_options(spec: BackendSpec, options: Any, path: str) -> BackendSpec:
-    try:
-        kind = getattr(spec.load(), "Options", Struct)
-    except (Exception, SystemExit):
-        # The poller reports a backend that cannot be imported, and runs the rest.
+    kind = attempt(lambda: registry.options_of(spec.load()) or Struct).value
+    if kind is None:
+        # The engine reports a backend that cannot be imported, and runs the rest.
         return spec
     return replace(
         spec, options=msgspec.to_builtins(document.convert(options, kind, path, f"backends.{spec.name}"))

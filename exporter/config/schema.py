@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, field
 
 from exporter.config.document import Seconds
 from exporter.model.metric import LABEL_NAME
+from exporter.outputs import compat as compat_tables
 
 SHORTEST_SECONDS, LONGEST_SECONDS = 0.01, 3600
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
@@ -113,7 +114,7 @@ class Settings(Struct, frozen=True):
     devices: Filter = field(default_factory=Filter)
     metrics: Filter = field(default_factory=Filter)
     labels: dict[str, str] = {}
-    compat: tuple[Literal["dcgm", "furiosa"], ...] = ()
+    compat: tuple[compat_tables.Name, ...] = ()
     workloads: Workloads = field(default_factory=Workloads)
     sidecar: Sidecar = field(default_factory=Sidecar)
     work: Work = field(default_factory=Work)

@@ -12,9 +12,8 @@ from typing import Protocol
 
 from exporter.demo import cards, tree
 from exporter.demo.render_node import RenderNode
-from exporter.linux import ids
 from exporter.linux.files import Files, Node
-from exporter.polling.bell import Bell
+from exporter.timing import Wakeup
 
 STEP_SECONDS = 0.1
 
@@ -38,7 +37,7 @@ def simulate() -> Iterator[tuple[Files, str]]:
             cards.Arc(root, 2, "0000:83:00.0"),
             cards.Host(root, meters),
         ]
-        tree.write(root, ids.excerpt({(0x8086, 0xE20B, None): "Intel Arc B580"}))
+        tree.write(root, {"usr/share/misc/pci.ids": "\n8086  Intel\n\te20b  Intel Arc B580"})
         nodes: dict[str, RenderNode] = {card.path: card.node for card in amd}
 
         class Root(Files):
@@ -47,17 +46,17 @@ def simulate() -> Iterator[tuple[Files, str]]:
 
         for part in parts:
             part.step(0, 0)
-        stop = Bell()
+        stop = Wakeup()
         mover = threading.Thread(target=_move, args=(parts, stop), name="demo", daemon=True)
         mover.start()
         try:
             yield Root(root), str(meters)
         finally:
-            stop.ring()
+            stop.set()
             mover.join()
 
 
-def _move(parts: list[_Part], stop: Bell) -> None:
+def _move(parts: list[_Part], stop: Wakeup) -> None:
     began, last = time.monotonic(), 0.0
     while not stop.wait(STEP_SECONDS):
         t = time.monotonic() - began

@@ -1,4 +1,7 @@
-"""Writes driver files as the kernel lays them out. The demo and the tests both build on it."""
+"""Writes driver files as the kernel lays them out. The demo and the tests both build on it.
+
+It imports nothing from the backends, so that a wrong name in one of them cannot agree with itself.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +11,17 @@ import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from exporter.backends.amd.gpu_metrics import LAYOUTS
-from exporter.backends.furiosa import PE_MEMORY, PES
-from exporter.backends.tenstorrent import FLIT_FILES
-
+PES = 8
+PE_MEMORY = 6_375_342_080
 SHARED_MEMORY = 1 << 28
+FLIT_COUNTERS = (
+    "mst_posted_wr_data_word_sent",
+    "mst_nonposted_wr_data_word_sent",
+    "mst_rd_data_word_received",
+    "slv_posted_wr_data_word_received",
+    "slv_nonposted_wr_data_word_received",
+    "slv_rd_data_word_sent",
+)
 
 
 def write(folder: Path, files: Mapping[str, object]) -> None:
@@ -63,15 +72,49 @@ def hwmon(folder: Path, **files: object) -> None:
     write(folder / "hwmon/hwmon0", files)
 
 
+def _metrics_layout(minor: int) -> tuple[int, dict[str, tuple[int, str]]]:
+    """The size of `struct gpu_metrics_v1_<minor>`, and the offset and type of each field that is written."""
+    if minor == 3:
+        words = "temperature_edge temperature_hotspot temperature_mem temperature_vrgfx temperature_vrsoc"
+        words += " temperature_vrmem average_gfx_activity average_umc_activity average_mm_activity"
+        fields = {name: (4 + 2 * n, "H") for n, name in enumerate(f"{words} average_socket_power".split())}
+        fields |= {
+            "energy_accumulator": (24, "Q"),
+            "pcie_link_width": (74, "H"),
+            "pcie_link_speed": (76, "H"),
+        }
+        return 120, fields | {"indep_throttle_status": (112, "Q")}
+    fields = {
+        "energy_accumulator": (24, "Q"),
+        "accumulation_counter": (40, "I"),
+        "ppt_residency_acc": (48, "I"),
+    }
+    fields |= {"socket_thm_residency_acc": (52, "I"), "hbm_thm_residency_acc": (60, "I")}
+    fields |= {"pcie_link_width": (68, "H"), "pcie_link_speed": (70, "H")}
+    fields |= {"xgmi_link_width": (72, "H"), "xgmi_link_speed": (74, "H"), "pcie_bandwidth_inst": (96, "Q")}
+    fields |= {"pcie_replay_count_acc": (112, "Q"), "pcie_nak_sent_count_acc": (128, "I")}
+    fields |= {
+        "xgmi_read_data_acc": (136, "Q"),
+        "xgmi_write_data_acc": (200, "Q"),
+        "xgmi_link_status": (264, "H"),
+    }
+    partition_size, vcn_at = {7: (232, 96), 8: (440, 112)}[minor]
+    for number in range(8):
+        start = 344 + number * partition_size
+        fields[f"xcp_stats[{number}].gfx_busy_inst"] = start, "I"
+        fields[f"xcp_stats[{number}].vcn_busy"] = start + vcn_at, "H"
+    return 352 + 8 * partition_size, fields
+
+
 def gpu_metrics(version: tuple[int, int], fields: Mapping[str, int | Sequence[int]]) -> bytes:
-    """A table in which every field that is not given is unsupported."""
-    layout = LAYOUTS[version]
-    table = bytearray(b"\xff" * max(offset + struct.calcsize(code) for offset, code in layout.values()))
-    struct.pack_into("<HBB", table, 0, len(table), *version)
+    """A table of version 1.3, 1.7 or 1.8, in which every field that is not given is unsupported."""
+    size, layout = _metrics_layout(version[1])
+    table = bytearray(b"\xff" * size)
+    struct.pack_into("<HBB", table, 0, size, *version)
     for name, value in fields.items():
         offset, code = layout[name]
         values = [value] if isinstance(value, int) else value
-        struct.pack_into(f"<{len(values)}{code[-1]}", table, offset, *values)
+        struct.pack_into(f"<{len(values)}{code}", table, offset, *values)
     return bytes(table)
 
 
@@ -149,7 +192,7 @@ class Tenstorrent:
         }
         clocks = {"tt_aiclk": 1350 if blackhole else 1000, "tt_axiclk": 900, "tt_arcclk": 540}
         write(self.own, {**identity, **clocks, "tt_fw_bundle_ver": "19.4.0.0", "tt_heartbeat": 1})
-        write(self.own / "pcie_perf_counters", dict.fromkeys(FLIT_FILES, 0))
+        write(self.own / "pcie_perf_counters", {f"{name}{noc}": 0 for name in FLIT_COUNTERS for noc in "01"})
         one = "" if blackhole else "1"
         hwmon(self.pci, temp1_label=f"asic{one}_temp", in0_label=f"vcore{one}", curr1_label=f"current{one}")
         hwmon(self.pci, temp1_max=90_000, power1_max=(150 if blackhole else 100) * 10**6, in0_input=800)

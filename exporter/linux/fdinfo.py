@@ -9,7 +9,7 @@ from msgspec import Struct
 _LINE = re.compile(r"(?m)^drm-([\w-]+):[ \t]*([0-9]{1,20})(?: (\w+))?[ \t\r]*$")
 _ADDRESS = re.compile(r"(?m)^drm-pdev:[ \t]*(\S+)")
 _UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
-# amdgpu, i915 and xe name the card's own memory differently. Older amdgpu has only the `memory` key.
+# Drivers name the card's own memory differently, and older ones have only the `memory` key.
 _OWN_MEMORY = re.compile(r"(resident|memory)-((?:vram|local)\d*)")
 
 

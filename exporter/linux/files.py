@@ -7,12 +7,16 @@ import fcntl
 import os
 from typing import Protocol
 
-from exporter.model.problems import describe, report
+from exporter.model import problems
+from exporter.model.problems import Problem, describe, report
+from exporter.text import as_label
 
 PAGE = 4096
 LARGEST_FILE = 4 << 20
 # The kernel's ways of saying that there is no such attribute, or no such process any more.
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.EOPNOTSUPP, errno.ENODATA, errno.ESRCH}
+# These say that the exporter is short of something, and nothing about the file.
+_EXHAUSTED = {errno.EMFILE, errno.ENFILE}
 
 
 class Node(Protocol):
@@ -39,12 +43,14 @@ class Files:
     """A folder of driver files. Each method gives `None` for a file that has no usable value.
 
     A missing file is ordinary. One that is unreadable, or should hold a number and does not, is reported.
+    Running out of descriptors raises `OSError`, since every file would then seem to be unreadable.
     """
 
-    __slots__ = ("path",)
+    __slots__ = ("_listings", "path")
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path).rstrip("/") + "/"
+        self._listings: dict[str, list[str]] | None = None
 
     def __truediv__(self, name: str) -> Files:
         return type(self)(self.path + name)
@@ -64,8 +70,7 @@ class Files:
             finally:
                 os.close(fd)
         except OSError as error:
-            if error.errno not in _ABSENT:
-                report(self.path + name, describe(error), denied=error.errno == errno.EACCES)
+            self._failed(name, error)
             return None
 
     def text(self, name: str, *, long: bool = False) -> str | None:
@@ -98,20 +103,35 @@ class Files:
         """What a folder holds, with `card2` before `card10`."""
         try:
             return sorted(sorted(os.listdir(self.path + folder)), key=len)
-        except OSError:
+        except OSError as error:
+            self._failed(folder, error)
             return []
+
+    def begin_poll(self) -> None:
+        """The engine calls this on the root that it gives to every backend."""
+        self._listings = {}
+
+    def names_in_this_poll(self, folder: str) -> list[str]:
+        """As `names`, but on that root a folder is listed once in a poll, whichever backends ask."""
+        listings = {} if self._listings is None else self._listings
+        names = listings[folder] = listings.get(folder) or self.names(folder)
+        return names
 
     def link(self, name: str) -> str | None:
         try:
             return os.readlink(self.path + name)
-        except OSError:
+        except OSError as error:
+            # EINVAL: it is there, and is not a link.
+            if error.errno != errno.EINVAL:
+                self._failed(name, error)
             return None
 
     def inode(self, name: str) -> int:
         """A number that changes when the kernel makes the entry anew; 0 if there is no entry."""
         try:
             return os.lstat(self.path + name).st_ino
-        except OSError:
+        except OSError as error:
+            self._failed(name, error)
             return 0
 
     def readable(self, name: str) -> bool:
@@ -120,6 +140,13 @@ class Files:
 
     def open_node(self, name: str) -> Node:
         return _OpenNode(self.path + name)
+
+    def _failed(self, name: str, error: OSError) -> None:
+        if error.errno in _EXHAUSTED:
+            raise error
+        if error.errno not in _ABSENT:
+            denied = error.errno == errno.EACCES
+            problems.add(Problem(as_label(self.path + name), describe(error), denied=denied, unread=True))
 
 
 def parse_integer(text: str | bytes | None, base: int = 10) -> int | None:

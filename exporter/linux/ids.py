@@ -3,42 +3,66 @@
 from __future__ import annotations
 
 import re
-from functools import cache
+from collections import defaultdict
+from typing import NamedTuple
 
 from exporter.linux.files import Files
-
-PCI_IDS = ("usr/share/misc/pci.ids", "usr/share/hwdata/pci.ids")
-AMDGPU_IDS = ("usr/share/libdrm/amdgpu.ids",)
-_AMD = 0x1002
+from exporter.model.problems import Collector
 
 
-@cache
-def model(root: str, vendor: int, device: int, revision: int | None = None) -> str:
-    """The best name to be had; failing any, the ids themselves. Looked up once, as pci.ids is large."""
-    # Only libdrm's list tells apart the cards that share a chip.
-    if vendor == _AMD and revision is not None:
-        entry = rb"(?m)^%04X,\t%02X,\t(.+)" % (device, revision)
-        if name := _search(root, AMDGPU_IDS, entry):
-            return name
-    entry = rb"\n%04x  .*\n(?:[\t#].*\n)*?\t%04x  (.+)" % (vendor, device)
-    return _search(root, PCI_IDS, entry) or f"{vendor:04x}:{device:04x}"
+class Ids(NamedTuple):
+    vendor: int
+    device: int
+    revision: int | None = None
 
 
-def _search(root: str, databases: tuple[str, ...], entry: bytes) -> str | None:
+class Database(NamedTuple):
+    """Where it may be; a regular expression whose group is the name; and how one entry is written.
+
+    The last two are format strings over the fields of `Ids`, and `entry` also over `name`.
+    """
+
+    paths: tuple[str, ...]
+    pattern: str
+    entry: str
+
+
+PCI_IDS = Database(
+    ("usr/share/misc/pci.ids", "usr/share/hwdata/pci.ids"),
+    pattern=r"\n{vendor:04x}  .*\n(?:[\t#].*\n)*?\t{device:04x}  (.+)",
+    entry="\n{vendor:04x}  -\n\t{device:04x}  {name}\n",
+)
+
+# By root. Each model is looked up once, as pci.ids is large.
+_found: defaultdict[str, dict[Ids, tuple[Database, str]]] = defaultdict(dict)
+
+
+def model(root: Files, ids: Ids, by_revision: Database | None = None) -> str:
+    """The best name to be had; failing any, the ids themselves."""
+    known = _found[root.path]
+    if ids not in known:
+        databases = [by_revision, PCI_IDS] if by_revision and ids.revision is not None else [PCI_IDS]
+        names = ((database, name) for database in databases if (name := _search(root, database, ids)))
+        known[ids] = next(names, (PCI_IDS, f"{ids.vendor:04x}:{ids.device:04x}"))
+    return known[ids][1]
+
+
+def _search(root: Files, database: Database, ids: Ids) -> str | None:
+    pattern = database.pattern.format(**ids._asdict()).encode()
     # A container sees the host's sysfs and not its /usr, so the exporter's own copy is the second choice.
-    for folder in (Files(root), Files("/")):
-        for database in databases:
-            if match := re.search(entry, folder.read(database, long=True) or b""):
+    for folder in (Files(root.path), Files("/")):
+        for path in database.paths:
+            # A database that cannot be read costs a name, and says nothing about which devices there are.
+            with Collector():
+                text = folder.read(path, long=True) or b""
+            if match := re.search(pattern, text):
                 return match[1].decode(errors="replace").strip()
     return None
 
 
-def excerpt(models: dict[tuple[int, int, int | None], str]) -> dict[str, bytes]:
-    """Databases, by path, that hold just these models."""
-    pci = [f"\n{vendor:04x}  -\n\t{device:04x}  {name}\n" for (vendor, device, _), name in models.items()]
-    amd = [
-        f"{device:04X},\t{revision:02X},\t{name}\n"
-        for (vendor, device, revision), name in models.items()
-        if vendor == _AMD and revision is not None
-    ]
-    return {PCI_IDS[0]: "".join(pci).encode(), AMDGPU_IDS[0]: "".join(amd).encode()}
+def excerpt(root: Files) -> dict[str, bytes]:
+    """Databases, by path, that hold just the models that were looked up under a root."""
+    texts: defaultdict[str, bytes] = defaultdict(bytes)
+    for ids, (database, name) in list(_found[root.path].items()):
+        texts[database.paths[0]] += database.entry.format(**ids._asdict(), name=name).encode()
+    return texts

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Container, Iterator
-from contextvars import ContextVar
 
 from exporter.linux import ids
 from exporter.linux.files import Files
@@ -17,8 +16,6 @@ __all__ = ["ACCELERATOR", "DISPLAY", "PROCESSOR", "Bus", "Link", "require_awake"
 DEVICES = "sys/bus/pci/devices"
 # PCI base classes. A card's audio function and its bridges have others.
 DISPLAY, PROCESSOR, ACCELERATOR = 0x03, 0x0B, 0x12
-# Set by the poller to what its backends have listed in this poll. A server has hundreds of PCI functions.
-LISTED: ContextVar[dict[str, list[str]]] = ContextVar("listed")
 
 
 class Bus:
@@ -33,8 +30,12 @@ class Bus:
         drivers: Container[str] | None = None,
         classes: Container[int] = (DISPLAY, PROCESSOR, ACCELERATOR),
         ignore: Container[int] = (),
+        names: ids.Database | None = None,
     ) -> None:
-        """`drivers` are the ones that the backend can read, if not any; `ignore` holds device ids."""
+        """`drivers` are the ones that the backend can read, if not any. `classes` are the PCI base classes
+        that count, and `ignore` holds device ids that do not. `names` is asked for a model before pci.ids.
+        """
+        self._names = names
         self._classes = classes
         self._root = root
         self._bus = root / DEVICES
@@ -50,8 +51,8 @@ class Bus:
         return bool(self._devices or self._foreign)
 
     def discover(self) -> list[Device]:
-        listed, path = LISTED.get({}), self._bus.path
-        addresses = listed[path] = listed.get(path) or self._bus.names()
+        # A server has hundreds of PCI functions.
+        addresses = self._root.names_in_this_poll(f"{DEVICES}/")
         self._foreign.intersection_update(addresses)
         found = (self._current(address) for address in addresses if address not in self._foreign)
         self._devices = {device.id: device for device in found if device}
@@ -69,7 +70,7 @@ class Bus:
         return self._bus / device.id
 
     def model(self, device_id: int, revision: int | None = None) -> str:
-        return ids.model(self._root.path, self._vendor_id, device_id, revision)
+        return ids.model(self._root, ids.Ids(self._vendor_id, device_id, revision), self._names)
 
     def _current(self, address: str) -> Device | None:
         known = self._devices.get(address)
@@ -97,6 +98,7 @@ class Bus:
         return Device(
             vendor=self._vendor,
             id=address,
+            pci_address=address,
             name=nodes[0] if nodes else "",
             model=self.model(device_id, files.integer("revision", 16)),
             driver=driver,
@@ -104,6 +106,8 @@ class Bus:
             numa_node="" if numa_node is None or numa_node < 0 else str(numa_node),
             binding=binding,
             aliases=tuple(f"/dev/dri/{node}" for node in nodes),
+            # An SR-IOV function, which the host's operator makes and removes at will.
+            removable=files.link("physfn") is not None,
         )
 
 

@@ -1,1 +1,1 @@
-"""Devices, readings, snapshots and the metric catalogue."""
+"""Devices, readings, allocations, events, snapshots and the metric catalogue."""

@@ -10,8 +10,10 @@ def _section(title: str) -> None:
     SECTIONS[title] = []
 
 
-def _metric(vendors: str, name: str, help: str, *labels: str, lasting: bool = False) -> Metric:
-    metric = Metric(name, help, *labels, vendors=vendors, lasting=lasting)
+def _metric(
+    vendors: str, name: str, help: str, *labels: str, lasting: bool = False, accumulated: bool = False
+) -> Metric:
+    metric = Metric(name, help, *labels, vendors=vendors, lasting=lasting, accumulated=accumulated)
     SECTIONS[next(reversed(SECTIONS))].append(metric)
     return metric
 
@@ -33,13 +35,16 @@ _section("Activity")
 UTILIZATION = _metric(
     "amd furiosa nvidia", "accel_utilization_ratio", "Share of time with work running.")
 BUSY_SECONDS = _metric(
-    "amd furiosa nvidia", "accel_busy_seconds_total", "Time with work running, summed over polls.")
+    "amd furiosa nvidia", "accel_busy_seconds_total", "Time with work running, summed over polls.",
+    accumulated=True)
 VIDEO_BUSY = _metric(
     "amd nvidia", "accel_video_busy_ratio", "Share of time that a video engine was busy.", "engine")
 PE_CYCLES = _metric(
-    "furiosa", "accel_pe_cycles_total", "Cycles of a processing element while it was allocated.", "pe")
+    "furiosa", "accel_pe_cycles_total", "Cycles of a processing element while it was allocated.", "pe",
+    accumulated=True)
 PE_BUSY_CYCLES = _metric(
-    "furiosa", "accel_pe_busy_cycles_total", "Cycles that a processing element spent on tasks.", "pe")
+    "furiosa", "accel_pe_busy_cycles_total", "Cycles that a processing element spent on tasks.", "pe",
+    accumulated=True)
 PE_UTILIZATION = _metric(
     "furiosa", "accel_pe_utilization_ratio", "Share of cycles spent on tasks since the last poll.", "pe")
 PE_OCCUPIED = _metric(
@@ -49,7 +54,8 @@ PE_CLOCK = _metric(
 BLOCK_BUSY = _metric(
     "amd", "accel_block_busy_ratio", "Share of samples in which a hardware block was busy.", "block")
 BLOCK_BUSY_SECONDS = _metric(
-    "amd", "accel_block_busy_seconds_total", "Time that a hardware block was busy while sampled.", "block")
+    "amd", "accel_block_busy_seconds_total", "Time that a hardware block was busy while sampled.", "block",
+    accumulated=True)
 PIPE_ACTIVE = _metric(
     "nvidia", "accel_pipe_active_ratio", "Share of time that an arithmetic pipe was working.", "pipe")
 GRAPHICS_ACTIVE = _metric(
@@ -85,7 +91,8 @@ POWER = _metric(
 POWER_LIMIT = _metric(
     ALL, "accel_power_limit_watts", "The power limit in force.")
 ENERGY = _metric(
-    ALL, "accel_energy_joules_total", "Energy used: the device's counter, or power summed over polls.")
+    ALL, "accel_energy_joules_total", "Energy used: the device's counter, or power summed over polls.",
+    accumulated=True)
 CLOCK = _metric(
     ALL, "accel_clock_hertz", "Current clock.", "domain")
 VOLTAGE = _metric(
@@ -100,7 +107,7 @@ THROTTLED = _metric(
     "amd furiosa intel nvidia", "accel_throttled", "1 while clocks are held down for a reason.", "reason")
 THROTTLED_SECONDS = _metric(
     "amd furiosa intel nvidia", "accel_throttled_seconds_total",
-    "Time with clocks held down: the device's counter, or summed over polls.", "reason")
+    "Time with clocks held down: the device's counter, or summed over polls.", "reason", accumulated=True)
 GOVERNOR = _metric(
     "furiosa", "accel_furiosa_governor_info", "The clock governor in force. Always 1.", "governor")
 THERMAL_TRIPS = _metric(
@@ -117,14 +124,16 @@ PCIE_MAX_SPEED = _metric(
     "amd furiosa nvidia tenstorrent", "accel_pcie_max_transfers_per_second", "The highest signalling rate.")
 PCIE_BYTES = _metric(
     "amd nvidia tenstorrent", "accel_pcie_bytes_total",
-    "Traffic on the host link. rx is into the device; AMD gives only both.", "direction")
+    "Traffic on the host link. rx is into the device; AMD gives only both.", "direction", accumulated=True)
 PCIE_THROUGHPUT = _metric(
     "amd nvidia tenstorrent", "accel_pcie_throughput_bytes_per_second",
     "Traffic on the host link at the last poll.", "direction")
 PCIE_ERRORS = _metric(
-    "amd nvidia", "accel_pcie_errors_total", "Replays and other errors on the host link.", "type")
+    "amd nvidia", "accel_pcie_errors_total", "Replays and other errors on the host link.", "type",
+    accumulated=True)
 LINK_BYTES = _metric(
-    "amd nvidia", "accel_link_bytes_total", "Traffic on an NVLink or XGMI link.", "direction", "link")
+    "amd nvidia", "accel_link_bytes_total", "Traffic on an NVLink or XGMI link.", "direction", "link",
+    accumulated=True)
 LINK_CAPACITY = _metric(
     "amd nvidia", "accel_link_capacity_bytes_per_second", "What each such link carries in one direction.")
 LINK_UP = _metric(
@@ -185,7 +194,8 @@ WORK_STALLS = _metric("", "accel_work_stalls_total", "Simulated stalls on a sour
 WORK_FILE_ERRORS = _metric("", "accel_work_file_errors", "Files now invalid, half-written or refused.")
 
 _section("Host")
-HOST_CPU = _metric("", "accel_host_cpu_seconds_total", "CPU time of all cores together.", "mode")
+HOST_CPU = _metric("", "accel_host_cpu_seconds_total", "CPU time of all cores together.", "mode",
+    accumulated=True)
 HOST_MEMORY_TOTAL = _metric("", "accel_host_memory_total_bytes", "The host's memory.")
 HOST_MEMORY_AVAILABLE = _metric("", "accel_host_memory_available_bytes", "Memory that programs can get.")
 HOST_PEAK_FLOPS = _metric("", "accel_roofline_host_peak_flops", "The CPU's fp32 peak, from the profile.")

@@ -6,7 +6,8 @@ from enum import Enum
 
 from msgspec import Struct
 
-from exporter.model.problems import describe
+# A device's vendor and id. An id alone need not be unique: two vendors may both number their devices.
+DeviceKey = tuple[str, str]
 
 
 class State(Enum):
@@ -34,14 +35,6 @@ class DeviceError(Exception):
         self.fix = fix
 
 
-def as_device_error(error: BaseException) -> DeviceError:
-    if isinstance(error, DeviceError):
-        return error
-    state = State.DENIED if isinstance(error, PermissionError) else State.ERROR
-    place = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
-    return DeviceError(state, place + describe(error))
-
-
 class Resting(Exception):
     """Raised by a reader that leaves its device alone this poll. Its last readings stay until they expire."""
 
@@ -60,11 +53,13 @@ class Device(Struct, frozen=True, kw_only=True, cache_hash=True):
     """A device's identity. An empty string is a fact that the device did not give.
 
     `aliases` are the other names that schedulers and processes know it by, such as `/dev/dri/renderD128`.
-    `binding` changes when a driver binds anew, which makes the poller open the device again.
+    `binding` changes when a driver binds anew, which makes the exporter open the device again. A
+    `removable` device, such as an SR-IOV function, is forgotten when it goes; any other is then `lost`.
     """
 
     vendor: str
     id: str
+    pci_address: str = ""
     name: str = ""
     model: str = ""
     architecture: str = ""
@@ -78,6 +73,11 @@ class Device(Struct, frozen=True, kw_only=True, cache_hash=True):
     binding: int = 0
     aliases: tuple[str, ...] = ()
     partitions: tuple[Partition, ...] = ()
+    removable: bool = False
+
+    @property
+    def key(self) -> DeviceKey:
+        return self.vendor, self.id
 
 
 # What a backend discovers to publish series of the machine itself, without device labels.

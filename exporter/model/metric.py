@@ -7,8 +7,27 @@ import sys
 
 from msgspec import Struct
 
+from exporter.text import as_label
+
 LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 
+# The base units, as the names of families end. The first match counts.
+UNITS = (
+    "bytes_per_second",
+    "transfers_per_second",
+    "flop_per_byte",
+    "flops",
+    "bytes",
+    "seconds",
+    "hertz",
+    "watts",
+    "joules",
+    "volts",
+    "amperes",
+    "celsius",
+    "rpm",
+    "ratio",
+)
 MOST_REUSED = 256
 BY_NAME: dict[str, Metric] = {}
 
@@ -34,16 +53,37 @@ class Reading(Struct, frozen=True, gc=False):
     increment: bool = False
 
 
-Values = dict[Series, float]
+Values = dict[Series, int | float]
+
+
+class Definition(Struct, frozen=True, omit_defaults=True):
+    """All that makes a `Metric`, in a form that can be sent to another process."""
+
+    name: str
+    help: str
+    labels: tuple[str, ...] = ()
+    vendors: str = ""
+    internal: bool = False
+    lasting: bool = False
+    counter: bool = False
+    accumulated: bool = False
 
 
 class Metric:
     """A metric family. A name that ends in `_total` is a counter; any other is a gauge.
 
-    `vendors` says which backends give it, for the reference. An `internal` family passes from a backend
-    to later stages and is never published. A `lasting` one records events, which stay true while the
-    device is down.
+    The end of the name gives the `unit`. `vendors` says which backends give the family, for the reference.
+    An `internal` family passes from a backend to later stages and is never published. A `lasting` one
+    records events, which stay true while the device is down. An `accumulated` counter is not published as
+    the device has it: the exporter adds up its gains, through resets.
+
+    Defining a family again in the same way gives the same object.
     """
+
+    definition: Definition
+
+    def __new__(cls, name: str, *_: object, **__: object) -> Metric:
+        return BY_NAME.get(name) or super().__new__(cls)
 
     def __init__(
         self,
@@ -54,26 +94,36 @@ class Metric:
         internal: bool = False,
         lasting: bool = False,
         counter: bool = False,
+        accumulated: bool = False,
     ) -> None:
         for word in (name, *labels):
             if not LABEL_NAME.fullmatch(word):
                 raise ValueError(f"{word!r} is not a valid metric or label name")
         if {"vendor", "device", "partition"} & set(labels):
             raise ValueError(f"{name}: vendor, device and partition are added to every series")
-        known = BY_NAME.setdefault(name, self)
+        is_counter = bool(counter) or name.endswith("_total")
+        definition = Definition(
+            name, as_label(str(help)), labels, vendors, bool(internal), bool(lasting), is_counter, accumulated
+        )
+        if name in BY_NAME:
+            if definition != self.definition:
+                raise ValueError(f"the metric {name} is already defined")
+            return
+        self.definition = definition
         self.name = name
-        self.help = help
+        self.help = definition.help
         self.labels = labels
         self.vendors = tuple(vendors.split())
         self.internal = internal
         self.lasting = lasting
-        self.counter = counter or name.endswith("_total")
+        self.counter = is_counter
+        self.accumulated = accumulated
+        self.unit = next((unit for unit in UNITS if name.removesuffix("_total").endswith(f"_{unit}")), "")
         is_ratio = name.endswith("_ratio")
         self.lowest = 0 if self.counter or is_ratio else -sys.float_info.max
         self.highest = 1 if is_ratio else sys.float_info.max
         self._series: dict[tuple[str, ...], Series] = {}
-        if known is not self:
-            raise ValueError(f"the metric {name} is already defined")
+        BY_NAME[name] = self
 
     def __call__(self, value: float | None, *labels: str, partition: str = "") -> Reading:
         """A gauge's value, or a counter's value as the device has it now."""
@@ -85,9 +135,15 @@ class Metric:
         return Reading(self.series(*labels, partition=partition), amount, increment=True)
 
     def series(self, *labels: str, partition: str = "") -> Series:
+        if not partition and (known := self._series.get(labels)):
+            return known
         if len(labels) != len(self.labels):
             raise TypeError(f"{self.name} takes the labels {self.labels}, not {labels}")
-        series = Series(self, labels, partition)
+        series = Series(
+            self,
+            tuple(as_label(str(label)) for label in labels),
+            as_label(str(partition)) if partition != "" else "",
+        )
         if partition:
             return series
         # The same object each time makes every later look-up a comparison of pointers.

@@ -1,46 +1,69 @@
 """Faults that cost some readings and not the device.
 
-Whoever reads calls `report`; the poller collects what was reported on that thread, logs each problem
-once, and shows it in `doctor` and on the status page.
+Whoever reads calls `report`. What was reported on a thread during a call is collected, logged once, and
+shown by `doctor` and on the status page.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from msgspec import Struct
 
-_thread = threading.local()
+from exporter.text import as_label
 
 
 class Problem(Struct, frozen=True):
+    """`unread` says that a file or folder could not be read, so that what it holds is unknown."""
+
     place: str
     message: str
     fix: str = ""
     denied: bool = False
+    unread: bool = False
+    traceback: str = ""
+
+
+class _Thread(threading.local):
+    found: dict[str, Problem] | None = None
+
+
+_thread = _Thread()
 
 
 def report(place: str, message: str, fix: str = "", *, denied: bool = False) -> None:
     """Notes a problem. Report it at every reading for as long as it lasts."""
-    found: dict[str, Problem] | None = getattr(_thread, "found", None)
-    if found is not None:
-        found[place] = Problem(place, message, fix, denied)
+    add(Problem(as_label(str(place)), as_label(str(message)), as_label(str(fix or "")), bool(denied)))
 
 
-@contextmanager
-def collect() -> Iterator[dict[str, Problem]]:
-    outer = getattr(_thread, "found", None)
-    found: dict[str, Problem] = {}
-    _thread.found = found
-    try:
-        yield found
-    finally:
-        _thread.found = outer
+def add(problem: Problem) -> None:
+    if _thread.found is not None:
+        _thread.found[problem.place] = problem
+
+
+def reported() -> tuple[Problem, ...]:
+    """What the current call has reported so far."""
+    return tuple((_thread.found or {}).values())
+
+
+class Collector:
+    """Within `with Collector()`, reports go to the dictionary that it gives, and no further."""
+
+    __slots__ = ("_outer",)
+
+    def __enter__(self) -> dict[str, Problem]:
+        self._outer = _thread.found
+        _thread.found = {}
+        return _thread.found
+
+    def __exit__(self, *_: object) -> None:
+        _thread.found = self._outer
 
 
 def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
-        return error.strerror
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+        return as_label(str(error.strerror))
+    try:
+        return as_label(f"{type(error).__name__}: {error}".removesuffix(": "))
+    except Exception:
+        return type(error).__name__

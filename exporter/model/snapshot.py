@@ -1,4 +1,4 @@
-"""Everything known after one poll. Later stages make new snapshots and never change one."""
+"""Everything known after one poll. A stage makes a new snapshot and never changes one."""
 
 from __future__ import annotations
 
@@ -9,21 +9,32 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from exporter.model import catalogue as m
+from exporter.model.allocation import Allocation, Claim, Use
 from exporter.model.device import Device, State
 from exporter.model.metric import Metric, Series, Values
 from exporter.model.problems import Problem
+from exporter.timing import FRESH_INTERVALS
+from exporter.vendor import Vendor
 
-# No reading is served once it is this many intervals old.
-FRESH_INTERVALS = 3
+
+class Event(Struct, frozen=True):
+    """A gain of a `lasting` counter, such as one error with its code. `at` is on the monotonic clock."""
+
+    series: Series
+    at: float
 
 
 class DeviceView(Struct, frozen=True):
+    """One device as last read. `read_at` is on the monotonic clock; `events` are the latest, oldest first."""
+
     device: Device
     backend: str
     state: State
     values: Values
     problems: tuple[Problem, ...] = ()
     read_at: float = 0
+    events: tuple[Event, ...] = ()
+    allocations: tuple[Allocation, ...] = ()
 
     def get(self, metric: Metric, *labels: str, partition: str = "") -> float | None:
         return self.values.get(Series(metric, labels, partition))
@@ -43,8 +54,8 @@ class DeviceView(Struct, frozen=True):
         return replace(self, values={**self.values, **values}) if values else self
 
 
-class BackendView(Struct, frozen=True):
-    """The health of a backend, or of another source of readings such as the kubelet."""
+class SourceView(Struct, frozen=True):
+    """How a backend or another source is doing. A stage has one only while it has a problem."""
 
     name: str
     up: bool
@@ -56,19 +67,24 @@ class BackendView(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True):
-    """`devices` is in PCI order, and a device's place in it is its `gpu_id`."""
+    """`devices` is sorted by id, and a device's place in it is its `gpu_id`."""
 
-    devices: tuple[DeviceView, ...]
-    node: Values
-    backends: tuple[BackendView, ...]
     interval: float
     node_read_at: float
+    devices: tuple[DeviceView, ...] = ()
+    # The facts of each vendor in `devices`.
+    vendors: dict[str, Vendor] = {}
+    # Series of the machine and of the exporter, without device labels.
+    node: Values = {}
+    sources: tuple[SourceView, ...] = ()
+    claims: tuple[Claim, ...] = ()
+    uses: tuple[Use, ...] = ()
     # Whether a backend or a device has yet to give its first answer.
     pending: bool = False
     simulated: bool = False
 
-    def adding(self, node: Values, backends: Iterable[BackendView] = ()) -> Snapshot:
-        return replace(self, node={**self.node, **node}, backends=(*self.backends, *backends))
+    def adding(self, node: Values, sources: Iterable[SourceView] = ()) -> Snapshot:
+        return replace(self, node={**self.node, **node}, sources=(*self.sources, *sources))
 
     @property
     def expires_at(self) -> float:
@@ -84,7 +100,7 @@ class Snapshot(Struct, frozen=True):
             devices=tuple(
                 view
                 if view.read_at > oldest
-                else replace(view, values=lasting(view.values), read_at=math.inf)
+                else replace(view, values=lasting(view.values), allocations=(), read_at=math.inf)
                 for view in self.devices
             ),
         )

@@ -56,7 +56,7 @@ class Encoder:
         metric = series.metric
         if metric.internal or not self._wanted(metric.name):
             return ""
-        pairs = {name: str(value) for name, value in (*labels, *series.pairs) if value != ""}
+        pairs = {name: value for name, value in (*labels, *series.pairs) if value != ""}
         pairs |= {name: value for name, value in self._constant.items() if value and name not in pairs}
         text = ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in pairs.items())
         return f"{metric.name}{{{text}}} " if text else f"{metric.name} "

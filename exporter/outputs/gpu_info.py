@@ -18,6 +18,7 @@ def _gpu(view: DeviceView, simulated: bool) -> dict[str, Any]:
     device = view.device
     extra = {
         "state": view.state.value,
+        "id": "" if device.id == device.pci_address else device.id,
         "uuid": device.uuid,
         "serial": device.serial,
         "driver": device.driver,
@@ -33,7 +34,7 @@ def _gpu(view: DeviceView, simulated: bool) -> dict[str, Any]:
         "model": device.model,
         "architecture": device.architecture,
         "uuid": _uuid_bytes(device.uuid),
-        "pciBdf": device.id,
+        "pciBdf": device.pci_address,
         "extraInfo": [{"key": key, "value": value} for key, value in extra.items() if value],
     }
     return {name: value for name, value in fields.items() if value}

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator
 from functools import lru_cache
 
 from exporter import __version__
 from exporter.config.schema import Settings
+from exporter.linux.hostname import node_name
 from exporter.model import catalogue as m
 from exporter.model.device import Device, State
 from exporter.model.metric import Values, known
-from exporter.model.snapshot import Snapshot
-from exporter.outputs.exposition import Encoder, Families, Scope
+from exporter.model.snapshot import DeviceView, Snapshot
+from exporter.outputs.exposition import Encoder, Families, Labels, Scope
 
 _STATES = {
     state: known(
@@ -27,7 +29,8 @@ class Exposition:
         if settings.sidecar.pod:
             constant["namespace"], constant["pod"] = settings.sidecar.pod.split("/")
         self._encoder = Encoder(constant, settings.metrics.admits)
-        self._compat = settings.compat
+        names = dict.fromkeys(settings.compat)
+        self._compat = [importlib.import_module(f"exporter.outputs.compat.{name}") for name in names]
 
     def encode(self, snapshot: Snapshot) -> Families:
         return self._encoder.encode(self._scopes(snapshot))
@@ -36,24 +39,40 @@ class Exposition:
         for gpu_id, view in enumerate(snapshot.devices):
             device = view.device
             values = {**_identity(device, gpu_id, snapshot.simulated), **_STATES[view.state], **view.values}
+            if view.allocations:
+                values |= allocation_values(view)
             yield (("vendor", device.vendor), ("device", device.id)), values
         yield (), {**snapshot.node, **self._own(snapshot)}
-        if self._compat:
-            from exporter.outputs import compat
-
-            yield from compat.scopes(snapshot, self._compat)
+        marks: Labels = (("simulated", "true"),) if snapshot.simulated else ()
+        for table in self._compat:
+            for view in snapshot.devices:
+                if view.device.vendor == table.VENDOR:
+                    yield from (
+                        (labels + marks, values) for labels, values in table.scopes(view, node_name())
+                    )
 
     def _own(self, snapshot: Snapshot) -> Values:
         readings = [m.BUILD_INFO(1, __version__)]
-        for backend in snapshot.backends:
+        for source in snapshot.sources:
             readings += (
-                m.BACKEND_UP(int(backend.up), backend.name),
-                m.POLL_DURATION(backend.duration and round(backend.duration, 6), backend.name),
-                m.LAST_SUCCESS(backend.last_success, backend.name),
-                m.ERRORS(backend.errors, backend.name),
-                m.RESTARTS(backend.restarts, backend.name),
+                m.BACKEND_UP(int(source.up), source.name),
+                m.POLL_DURATION(source.duration and round(source.duration, 6), source.name),
+                m.LAST_SUCCESS(source.last_success, source.name),
+                m.ERRORS(source.errors, source.name),
+                m.RESTARTS(source.restarts, source.name),
             )
         return known(*readings)
+
+
+def allocation_values(view: DeviceView) -> Values:
+    values: Values = {}
+    for one in view.allocations:
+        values |= known(
+            m.ALLOCATION(1 if one.held else None, *one.holder, partition=one.partition),
+            m.WORKLOAD_MEMORY(one.memory, *one.holder, partition=one.partition),
+            m.WORKLOAD_BUSY_SECONDS(one.busy_seconds, *one.holder, partition=one.partition),
+        )
+    return values
 
 
 @lru_cache(maxsize=1024)

@@ -42,7 +42,7 @@ def _row(view: DeviceView) -> Iterator[str]:
 
 def diagnosis(snapshot: Snapshot) -> str:
     lines = [SIMULATED] if snapshot.simulated else []
-    for backend in snapshot.backends:
+    for backend in snapshot.sources:
         views = [view for view in snapshot.devices if view.backend == backend.name]
         if views:
             found = f"{len(views)} device{'s' * (len(views) > 1)}"

@@ -12,23 +12,23 @@ from exporter.config.schema import Filter
 from exporter.model.metric import Series
 from exporter.model.snapshot import Snapshot
 from exporter.outputs.gpu_info import gpu_info
+from exporter.outputs.prometheus import allocation_values
 
-# The end of a family's name, and Perfetto's units above and below the line. The first match counts.
+# Perfetto's units above and below the line.
 UNITS = {
-    "_bytes_per_second": ("BYTE", "SECOND"),
-    "_per_second": ("HERTZ", None),
-    "_bytes": ("BYTE", None),
-    "_hertz": ("HERTZ", None),
-    "_seconds": ("SECOND", None),
-    "_watts": ("WATT", None),
-    "_joules": ("JOULE", None),
-    "_volts": ("VOLT", None),
-    "_amperes": ("AMPERE", None),
-    "_celsius": ("CELSIUS", None),
-    "_rpm": ("NONE", "MINUTE"),
-    "_flops": ("NONE", "SECOND"),
-    "_per_byte": ("NONE", "BYTE"),
-    "": ("NONE", None),
+    "bytes_per_second": ("BYTE", "SECOND"),
+    "transfers_per_second": ("HERTZ", None),
+    "bytes": ("BYTE", None),
+    "hertz": ("HERTZ", None),
+    "seconds": ("SECOND", None),
+    "watts": ("WATT", None),
+    "joules": ("JOULE", None),
+    "volts": ("VOLT", None),
+    "amperes": ("AMPERE", None),
+    "celsius": ("CELSIUS", None),
+    "rpm": ("NONE", "MINUTE"),
+    "flops": ("NONE", "SECOND"),
+    "flop_per_byte": ("NONE", "BYTE"),
 }
 
 
@@ -38,7 +38,7 @@ class TraceWriter:
     def __init__(self, file: BinaryIO, first: Snapshot, wanted: Filter) -> None:
         self._file = file
         self._wanted = wanted
-        self._gpu_ids = {view.device.id: gpu_id for gpu_id, view in enumerate(first.devices)}
+        self._gpu_ids = {view.device.key: gpu_id for gpu_id, view in enumerate(first.devices)}
         self._counter_ids: dict[tuple[int, Series], int | None] = {}
         # Perfetto counts from boot, suspensions included.
         self._clock_offset = time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
@@ -51,13 +51,13 @@ class TraceWriter:
     def add(self, snapshot: Snapshot) -> None:
         trace = protos.Trace()
         for view in snapshot.devices:
-            gpu_id = self._gpu_ids.get(view.device.id)
+            gpu_id = self._gpu_ids.get(view.device.key)
             if gpu_id is None or not view.values or self._read_at.get(gpu_id) == view.read_at:
                 continue
             self._read_at[gpu_id] = view.read_at
             event = self._packet(trace, view.read_at).gpu_counter_event
             event.gpu_id = gpu_id
-            for series, value in view.values.items():
+            for series, value in (view.values | allocation_values(view)).items():
                 if (gpu_id, series) not in self._counter_ids:
                     self._counter_ids[gpu_id, series] = self._describe(event, series)
                 if counter_id := self._counter_ids[gpu_id, series]:
@@ -69,7 +69,7 @@ class TraceWriter:
         if metric.internal or not self._wanted.admits(metric.name):
             return None
         labels = ",".join(f"{name}={value}" for name, value in series.pairs if value)
-        above, below = next(u for end, u in UNITS.items() if metric.name.removesuffix("_total").endswith(end))
+        above, below = UNITS.get(metric.unit, ("NONE", None))
         counter_id = len(self._counter_ids) + 1
         event.counter_descriptor.specs.add(
             counter_id=counter_id,

@@ -1,1 +1,1 @@
-"""When devices are read, and what happens when they do not answer."""
+"""When sources are read, and what happens when they fail or do not answer."""

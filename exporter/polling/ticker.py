@@ -1,81 +1,80 @@
-"""The faster clock, for readers whose cheap reads cannot wait for the next poll.
+"""Calls the readers that cannot wait for the next poll, such as those that sample a register.
 
-Waking a thread costs more than a tick, so one thread both sleeps and ticks. A second looks in now and
-then, and replaces the first if it is stuck in a device.
+Waking a thread costs more than a tick, so one thread both sleeps and ticks. A second checks the deadlines,
+and replaces the first if a device blocks it.
 """
 
 from __future__ import annotations
 
-import math
 import random
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from exporter.polling.slot import Slot
-from exporter.polling.workers import Job
+from exporter.polling.scheduler import Call
 
 WATCH_SECONDS = 0.5
+# A tick that has run this long is holding up the others.
+BLOCKED_SECONDS = 0.1
 
 
 class Ticker:
     """Has no thread for as long as no reader asks for ticks. Readers with one interval share a wake-up."""
 
     def __init__(self) -> None:
-        self._groups: dict[float, list[Job]] = {}
+        self._groups: dict[float, list[Call]] = {}
         self._watching = False
         self._lock = threading.Lock()
-        self._turn = object()
+        # The thread that ticks. One that was replaced ends when its call returns.
+        self._current: threading.Thread | None = None
 
-    def follow(self, slots: Iterable[Slot]) -> None:
-        groups: dict[float, list[Job]] = {}
-        for slot in slots:
-            if interval := slot.tick_interval:
-                groups.setdefault(interval, []).append(slot.tick_job)
+    def follow(self, ticks: Iterable[tuple[float, Call]]) -> None:
+        """Replaces the calls to make, each with its interval."""
+        groups: dict[float, list[Call]] = {}
+        for interval, call in ticks:
+            groups.setdefault(interval, []).append(call)
         with self._lock:
             self._groups = groups
             if groups and not self._watching:
+                _thread(self._watch).start()
                 self._watching = True
-                threading.Thread(target=self._watch, name="tick watch", daemon=True).start()
-
-    def close(self) -> None:
-        self.follow(())
 
     def _watch(self) -> None:
-        stuck: set[Job] = set()
-        thread = self._hand_over()
+        blocked: set[Call] = set()
+        replace = True
         while True:
+            if replace or not (self._current and self._current.is_alive()):
+                self._current = _thread(self._tick)
+                self._current.start()
             time.sleep(WATCH_SECONDS)
             with self._lock:
                 if not self._groups:
-                    self._watching, self._turn = False, object()
+                    self._watching, self._current = False, None
                     return
-            since = time.monotonic() - WATCH_SECONDS / 5
-            before, stuck = (
-                stuck,
-                {job for jobs in self._groups.values() for job in jobs if job.started_at < since},
-            )
-            if stuck - before or not thread.is_alive():
-                thread = self._hand_over()
+            calls = [call for group in self._groups.values() for call in group]
+            for call in calls:
+                call.check_deadline(WATCH_SECONDS)
+            before = blocked
+            blocked = {
+                call for call in calls if (watch := call.stopwatch) and watch.seconds > BLOCKED_SECONDS
+            }
+            replace = bool(blocked - before)
 
-    def _hand_over(self) -> threading.Thread:
-        self._turn = object()
-        thread = threading.Thread(target=self._tick, args=(self._turn,), name="tick", daemon=True)
-        thread.start()
-        return thread
-
-    def _tick(self, turn: object) -> None:
+    def _tick(self) -> None:
         due: dict[float, float] = {}
-        while turn is self._turn and (groups := self._groups):
+        while threading.current_thread() is self._current and (groups := self._groups):
             now = time.monotonic()
             due = {interval: due.get(interval, now) for interval in groups}
-            for interval, jobs in groups.items():
+            for interval, calls in groups.items():
                 if due[interval] <= now:
                     # Jitter of one whole period makes the phase uniform, so no periodic load can alias.
                     due[interval] = now + interval * random.uniform(0.5, 1.5)
-                    for job in jobs:
-                        if job.started_at == math.inf:
-                            job.started_at = time.monotonic()
-                            job.call()
-                            job.started_at = math.inf
-            time.sleep(max(min(due.values()) - time.monotonic(), 0))
+                    for call in calls:
+                        if call.stopwatch is None:
+                            call.run()
+            # A long interval must not keep a reader that asks for a short one waiting.
+            time.sleep(min(max(min(due.values()) - time.monotonic(), 0), 2 * WATCH_SECONDS))
+
+
+def _thread(target: Callable[[], None]) -> threading.Thread:
+    return threading.Thread(target=target, name="tick", daemon=True)

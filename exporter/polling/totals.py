@@ -1,8 +1,17 @@
-"""Turns a device's readings into values: totals that only grow, and the counters or rates it lacks."""
+"""Turns a device's readings into values: its counters, and the counters or rates that it lacks.
+
+Prometheus takes any fall of a counter for a restart from zero, and counts the whole new value as an
+increase. So a counter may fall only when that is true, and the daemon has two kinds:
+
+- A plain counter is the device's own value. It falls when the device resets, and never when the daemon does.
+- An `accumulated` counter is the sum of the device's gains. It falls only when the daemon restarts, to zero.
+
+A counter that both began at the device's value and carried on through resets would fall, at a restart of the
+daemon, to a value that is not zero, and Prometheus would count that value again.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -10,7 +19,7 @@ from msgspec import Struct
 from exporter.model import catalogue as m
 from exporter.model.metric import Reading, Series, Values
 from exporter.model.problems import report
-from exporter.polling.span import Span
+from exporter.timing import Span
 
 _TWIN_OF = m.TOTAL_OF | m.RATE_OF
 
@@ -24,10 +33,14 @@ class _Counter(Struct):
 
 
 class Totals:
-    """Outlives the device's reader, so that neither a reset nor a restarted child makes a total fall."""
+    """Outlives the device's reader, and so a reset, a reload and a restarted child.
 
-    def __init__(self) -> None:
-        self._counters: defaultdict[Series, _Counter] = defaultdict(_Counter)
+    Without `from_zero`, accumulated counters begin at the device's value, which suits a single look.
+    """
+
+    def __init__(self, *, from_zero: bool = False) -> None:
+        self._from_zero = from_zero
+        self._counters: dict[Series, _Counter] = {}
         # Counters summed from a gauge, until the backend gives them itself.
         self._sums: Values = {}
         self._twins: dict[Series, Series] = {}
@@ -44,7 +57,7 @@ class Totals:
             metric = series.metric
             if not metric.lowest <= value <= metric.highest:
                 report(metric.name, "the device gave an impossible value")
-            elif metric.counter:
+            elif metric.counter and (metric.accumulated or reading.increment):
                 values[series] = self._count(series, value, reading.increment)
             else:
                 values[series] = value
@@ -62,16 +75,18 @@ class Totals:
         self._span.interrupt()
 
     def _count(self, series: Series, value: float, increment: bool) -> float:
-        counter = self._counters[series]
-        if self._sums and series in self._sums:
-            counter.carried = self._sums.pop(series)
-            counter.base = counter.raw = 0 if increment else value
+        counter = self._counters.get(series)
+        if counter is None:
+            counter = self._counters[series] = _Counter(self._sums.get(series, 0))
+            if (self._sums.pop(series, None) is not None or self._from_zero) and not increment:
+                counter.base = counter.raw = value
         if increment:
             counter.carried += value
             return counter.carried + (counter.raw - counter.base)
         if value < counter.raw:
-            # A counter that fell has restarted from zero.
-            counter.carried, counter.base = counter.carried + (counter.raw - counter.base), 0
+            counter.carried += counter.raw - counter.base
+            # A small fall may be a correction and not a restart from zero, so it gains nothing.
+            counter.base = value if value > counter.raw / 2 else 0
         counter.raw = value
         return counter.carried + (value - counter.base)
 

@@ -3,43 +3,26 @@
 from __future__ import annotations
 
 import math
-import os
 import platform
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 from threadpoolctl import threadpool_limits
 
-from exporter.errors import UserError
-from exporter.linux import cgroup
-from exporter.linux.files import Files
 from exporter.roofline.model import GIGA, Roofline
 
 MATRIX_SIZE = 1536
 MEBIBYTE = 1 << 20
 # Far beyond any last-level cache, where the machine has the memory for it.
 STREAM_BYTES = 2048 * MEBIBYTE
-LEAST_MEMORY = 192 * MEBIBYTE
-
-
-def usable_cores(root: Files) -> int:
-    quota = cgroup.cpu_limit(root)
-    return max(1, min(len(os.sched_getaffinity(0)), math.floor(quota) if quota else os.cpu_count() or 1))
 
 
 def calibrate(
-    root: Files, seconds: float, progress: Callable[[str], None]
+    cores: int, memory: int, seconds: float, progress: Callable[[str], None]
 ) -> tuple[Roofline, dict[str, object]]:
     """Each of three measurements runs for about `seconds`. Returns the roofline, and how it was measured."""
-    cores = usable_cores(root)
-    memory = min(psutil.virtual_memory().available, cgroup.memory_limit(root) or math.inf)
-    if memory < LEAST_MEMORY:
-        raise UserError(
-            f"calibrating needs {LEAST_MEMORY // MEBIBYTE} MiB of memory; {memory // MEBIBYTE} are free"
-        )
     stream_bytes = int(min(STREAM_BYTES, memory / 3))
     # Under a CPU quota a short burst runs faster than the quota allows, so each timing spans several periods.
     span = min(0.5, seconds / 2)

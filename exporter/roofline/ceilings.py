@@ -1,15 +1,11 @@
-"""Each model's dense peaks and memory bandwidth: from `peaks.json`, overridden by the configuration."""
+"""Each model's dense peaks and memory bandwidth: from its vendor's table, overridden by the configuration."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from functools import cache
-from pathlib import Path
 
-import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from exporter.config.schema import Model
@@ -17,40 +13,19 @@ from exporter.model import catalogue as m
 from exporter.model.device import Device
 from exporter.model.metric import Reading, Values, known, scaled
 from exporter.roofline.model import Roofline
+from exporter.vendor import Peaks
 
 
-class Peaks(Struct, frozen=True):
-    """The first precision is the usual one."""
-
-    name: str
-    peak_tflops: dict[str, float] = {}
-    mem_bw_gbs: float | None = None
-    cores: int | None = None
-    vendor: str = ""
-    match: str = ""
-    source: str = ""
-    note: str = ""
-
-    def roofline(self, precision: str) -> Roofline:
-        assert self.mem_bw_gbs
-        peak, cores = self.peak_tflops[precision] * 1000, self.cores or 1
-        return Roofline(peak, self.mem_bw_gbs, peak / cores, cores)
+def roofline(peaks: Peaks, precision: str) -> Roofline:
+    assert peaks.mem_bw_gbs
+    peak, cores = peaks.peak_tflops[precision] * 1000, peaks.cores or 1
+    return Roofline(peak, peaks.mem_bw_gbs, peak / cores, cores)
 
 
-class Table(Struct, frozen=True):
-    sources: dict[str, str]
-    models: list[Peaks]
-
-
-@cache
-def built_in() -> Table:
-    return msgspec.json.decode(Path(__file__).with_name("peaks.json").read_bytes(), type=Table)
-
-
-def find(model: str, overrides: Mapping[str, Model]) -> Peaks | None:
+def find(model: str, table: Iterable[Peaks], overrides: Mapping[str, Model]) -> Peaks | None:
     """`model` is a device's model, or an entry's short name. An override's key is either, or a pattern."""
     entries = (
-        p for p in built_in().models if p.name.lower() == model.lower() or re.search(p.match, model, re.I)
+        p for p in table if p.name.lower() == model.lower() or (p.match and re.search(p.match, model, re.I))
     )
     peaks = next(entries, None)
     for key, given in overrides.items():
@@ -58,7 +33,7 @@ def find(model: str, overrides: Mapping[str, Model]) -> Peaks | None:
             model.lower(),
             peaks and peaks.name.lower(),
         ):
-            base = peaks or Peaks(model)
+            base = peaks or Peaks(name=model)
             peaks = replace(
                 base,
                 peak_tflops=base.peak_tflops
@@ -70,8 +45,8 @@ def find(model: str, overrides: Mapping[str, Model]) -> Peaks | None:
     return peaks
 
 
-def values(device: Device, overrides: Mapping[str, Model]) -> Values:
-    peaks = find(device.model, overrides) if device.model else None
+def values(device: Device, table: Iterable[Peaks], overrides: Mapping[str, Model]) -> Values:
+    peaks = find(device.model, table, overrides) if device.model else None
     if peaks is None:
         return {}
     readings = _share(peaks, "", 1, 1)

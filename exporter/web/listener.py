@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import resource
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -11,7 +12,7 @@ from contextlib import suppress
 from aiohttp import web
 
 from exporter.config.schema import split_address
-from exporter.errors import UserError
+from exporter.errors import NotYetError, UserError
 from exporter.model.problems import describe
 from exporter.web.security import Security
 
@@ -36,10 +37,12 @@ class _Connection(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._received = 0
         self._loop = asyncio.get_running_loop()
-        self.deadline = self._loop.time() + REQUEST_SECONDS
+        self.active_at = self._loop.time()
+        self.deadline = self.active_at + REQUEST_SECONDS
 
     def answered(self, *, trusted: bool) -> None:
-        self._received, self.deadline = 0, self._loop.time() + IDLE_SECONDS
+        self._received, self.active_at = 0, self._loop.time()
+        self.deadline = self.active_at + IDLE_SECONDS
         self.trusted = trusted
 
     def cut(self) -> None:
@@ -55,7 +58,8 @@ class _Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if not self._received:
-            self.deadline = min(self.deadline, self._loop.time() + REQUEST_SECONDS)
+            self.active_at = self._loop.time()
+            self.deadline = min(self.deadline, self.active_at + REQUEST_SECONDS)
         self._received += len(data)
         if self._received > LARGEST_REQUEST:
             self.cut()
@@ -78,7 +82,17 @@ class Listener:
         self._security = security
         self._handler = handler
         self._socket = _bind(address)
-        self._server = web.Server(self._handle, access_log=None, handler_cancellation=True, lingering_time=0)
+        limits = dict.fromkeys(("max_line_size", "max_field_size", "max_headers"), LARGEST_REQUEST)
+        self._server = web.Server(
+            self._handle,
+            access_log=None,
+            handler_cancellation=True,
+            lingering_time=0,
+            **limits,  # type: ignore[arg-type]
+        )
+        # Clients must not take the descriptors that reading the devices needs.
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most = min(MOST_CONNECTIONS, descriptors // 2) if descriptors > 0 else MOST_CONNECTIONS
         self._connections: dict[web.RequestHandler, _Connection] = {}
         self._sweep: asyncio.TimerHandle | None = None
         host, port = self._socket.getsockname()[:2]
@@ -93,9 +107,8 @@ class Listener:
             except OSError:
                 await asyncio.sleep(0.1)
                 continue
-            if len(self._connections) >= MOST_CONNECTIONS:
-                # Refusing the newcomer would let idle sockets lock Prometheus out.
-                min(self._connections.values(), key=lambda other: (other.trusted, other.deadline)).cut()
+            if len(self._connections) >= self._most:
+                self._make_room()
             inner = self._server()
             connection = self._connections[inner] = _Connection(self, inner)
             connection.opening = loop.create_task(self._open(client, connection))
@@ -109,6 +122,14 @@ class Listener:
     def close(self) -> None:
         for connection in list(self._connections.values()):
             connection.cut()
+
+    def _make_room(self) -> None:
+        """Cuts the longest idle connection. Refusing the newcomer would let idle sockets lock Prometheus out."""
+        everyone = list(self._connections.values())
+        unanswered = [connection for connection in everyone if not connection.trusted]
+        # A flood of connections that get no answer displaces only itself, once it has half of the places.
+        candidates = unanswered if 2 * len(unanswered) >= len(everyone) else everyone
+        min(candidates, key=lambda connection: connection.active_at).cut()
 
     async def _open(self, client: socket.socket, connection: _Connection) -> None:
         loop = asyncio.get_running_loop()
@@ -139,13 +160,16 @@ class Listener:
 
 def _bind(address: str) -> socket.socket:
     host, port = split_address(address)
-    both = not host and socket.has_dualstack_ipv6()
+    both = host in ("", "::") and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
     try:
         listening = socket.create_server((host, port), family=family, backlog=1024, dualstack_ipv6=both)
     except (OSError, TypeError) as error:
         in_use = getattr(error, "errno", None) == errno.EADDRINUSE
         problem = "the port is in use" if in_use else describe(error).partition(" (while")[0]
+        # At boot, the address or its name may not be there yet.
+        if isinstance(error, socket.gaierror) or getattr(error, "errno", None) == errno.EADDRNOTAVAIL:
+            raise NotYetError(f"cannot listen on {address}: {problem}; is the network up?") from None
         raise UserError(
             f"cannot listen on {address}: {problem}; choose another --web.listen-address"
         ) from None

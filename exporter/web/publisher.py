@@ -29,21 +29,23 @@ class Form(NamedTuple):
     gzipped: bool
 
 
-class _Edition:
+class EncodedSnapshot:
+    """A snapshot, and each form of it that has been asked for."""
+
     def __init__(self, snapshot: Snapshot, encode: Callable[[Snapshot], Families]) -> None:
         self.snapshot = snapshot
         self._encode = encode
         self._families: Families | None = None
         self._bodies: dict[Form, bytes] = {}
         self._expires_at = snapshot.expires_at
-        self._next: _Edition | None = None
+        self._next: EncodedSnapshot | None = None
 
-    def current(self) -> _Edition:
-        """This edition, or one without the readings that have expired since it was made."""
-        edition, now = self._next or self, time.monotonic()
-        if now >= edition._expires_at:
-            edition = self._next = _Edition(self.snapshot.as_of(now), self._encode)
-        return edition
+    def current(self) -> EncodedSnapshot:
+        """This, or a copy without the readings that have expired since it was made."""
+        encoded, now = self._next or self, time.monotonic()
+        if now >= encoded._expires_at:
+            encoded = self._next = EncodedSnapshot(self.snapshot.as_of(now), self._encode)
+        return encoded
 
     def body(self, form: Form) -> bytes:
         body = self._bodies.get(form)
@@ -61,7 +63,7 @@ class Publisher:
     def __init__(self, settings: Settings) -> None:
         self.published_at = time.monotonic()
         self.ready = False
-        self._edition: _Edition | None = None
+        self._latest: EncodedSnapshot | None = None
         self._asked_at: dict[Form, tuple[float, ...]] = {}
         self._lock = threading.Lock()
         self.configure(settings)
@@ -71,21 +73,21 @@ class Publisher:
         self._exposition = Exposition(settings)
 
     def publish(self, snapshot: Snapshot) -> None:
-        edition, now = _Edition(snapshot, self._encode), time.monotonic()
+        encoded, now = EncodedSnapshot(snapshot, self._encode), time.monotonic()
         for form, times in list(self._asked_at.items()):
             pace = min((later - earlier for earlier, later in pairwise(times)), default=0)
             # Most polls are never scraped. A scrape that comes unforeseen has its form made on the spot.
             if pace - (1 + SLACK) * self.interval <= now - times[-1] < WANTED_SECONDS:
-                edition.body(form)
-        self._edition, self.published_at = edition, now
+                encoded.body(form)
+        self._latest, self.published_at = encoded, now
         self.ready = self.ready or not snapshot.pending
 
     def snapshot(self) -> Snapshot | None:
-        return self._edition.current().snapshot if self._edition else None
+        return self._latest.current().snapshot if self._latest else None
 
     def metrics(self, form: Form) -> bytes | None:
         self._asked_at[form] = (*self._asked_at.get(form, ()), time.monotonic())[-REMEMBERED_SCRAPES:]
-        return self._edition.current().body(form) if self._edition else None
+        return self._latest.current().body(form) if self._latest else None
 
     def _encode(self, snapshot: Snapshot) -> Families:
         with self._lock:

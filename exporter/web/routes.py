@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import time
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -11,8 +12,9 @@ from pathlib import Path
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
-from exporter.model.snapshot import FRESH_INTERVALS, Snapshot
+from exporter.model.snapshot import Snapshot
 from exporter.outputs.gpu_info import gpu_info
+from exporter.timing import FRESH_INTERVALS
 from exporter.web.publisher import Form, Publisher
 from exporter.web.security import Security
 
@@ -92,15 +94,29 @@ def _text(status: int, text: str) -> web.Response:
 
 @lru_cache(maxsize=32)
 def _negotiate(accept: str, accept_encoding: str) -> tuple[Form, dict[str, str]]:
-    content_type = choose_encoder(accept)[1]
+    content_type = (
+        next(filter(None, map(_content_type, _by_preference(accept))), None) or choose_encoder("")[1]
+    )
     openmetrics = content_type.startswith("application/openmetrics-text")
     if openmetrics:
         # The library would echo any later version that was asked for.
         content_type = "application/openmetrics-text; version=1.0.0; charset=utf-8"
-    codings = (coding.replace(" ", "").partition(";") for coding in accept_encoding.lower().split(","))
-    gzipped = any(name == "gzip" and weight.rstrip("0.") != "q=" for name, _, weight in codings)
+    gzipped = any(coding.partition(";")[0] == "gzip" for coding in _by_preference(accept_encoding))
     headers = {"Content-Type": content_type, "Vary": "Accept, Accept-Encoding"}
     return Form(openmetrics, gzipped), headers | ({"Content-Encoding": "gzip"} if gzipped else {})
+
+
+def _by_preference(header: str) -> list[str]:
+    """The choices of an Accept header, best first, without those that have `q=0`."""
+    choices = header.lower().replace(" ", "").split(",")
+    weights = {c: float(q[1]) if (q := re.search(r";q=([01](?:\.\d*)?|\.\d+)", c)) else 1 for c in choices}
+    return sorted(filter(weights.get, choices), key=lambda choice: -weights[choice])
+
+
+def _content_type(choice: str) -> str | None:
+    """What is served for one choice, if it is of the kind that was asked for."""
+    content_type = choose_encoder(choice)[1]
+    return content_type if content_type.partition(";")[0] == choice.partition(";")[0] else None
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import os
 import ssl
 import time
@@ -42,7 +43,7 @@ class Security:
         tls = self._loaded.config.tls_server_config
         if tls and tls.client_allowed_sans:
             names = (request.get_extra_info("peercert") or {}).get("subjectAltName", ())
-            if not any(name in tls.client_allowed_sans for _, name in names):
+            if {_canonical(name) for _, name in names}.isdisjoint(map(_canonical, tls.client_allowed_sans)):
                 return False
         if self._passwords is None:
             return True
@@ -57,7 +58,7 @@ class Security:
             return
         try:
             loaded = web_config.load(self._path)
-            # A file caught half-written must not open the door.
+            # A file caught half-written must not turn a protection off.
             if bool(loaded.tls) != bool(self._loaded.tls) or _guards(self._loaded.config) - _guards(
                 loaded.config
             ):
@@ -78,6 +79,14 @@ class Security:
 
             self._passwords = Passwords(users)
         self._loaded, self._stamps = loaded, _stamps(loaded.files)
+
+
+def _canonical(name: object) -> object:
+    """OpenSSL spells `::1` as `0:0:0:0:0:0:0:1`."""
+    try:
+        return ipaddress.ip_address(str(name).strip())
+    except ValueError:
+        return name
 
 
 def _guards(config: web_config.WebConfig) -> set[str]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from exporter import __version__
-from exporter.backends.amd.blocks import BLOCKS
 from exporter.linux.hostname import node_name
 from exporter.model import catalogue as m
+from exporter.model.allocation import Holder
 from exporter.model.metric import Metric
 from exporter.model.problems import Problem
 from exporter.model.snapshot import DeviceView, Snapshot
-from exporter.workloads.holder import Holder
+from exporter.vendor import Vendor
 
 
 def status(snapshot: Snapshot) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def status(snapshot: Snapshot) -> dict[str, Any]:
         "simulated": snapshot.simulated,
         "interval": snapshot.interval,
         "stalled": snapshot.stalled,
-        "devices": [_device(view) for view in snapshot.devices],
+        "devices": [_device(view, snapshot.vendors[view.device.vendor]) for view in snapshot.devices],
         "backends": [
             {
                 "name": backend.name,
@@ -30,12 +30,12 @@ def status(snapshot: Snapshot) -> dict[str, Any]:
                 "down": sum(view.backend == backend.name and not view.state.up for view in snapshot.devices),
                 "problems": _problems(backend.problems),
             }
-            for backend in snapshot.backends
+            for backend in snapshot.sources
         ],
     }
 
 
-def _device(view: DeviceView) -> dict[str, Any]:
+def _device(view: DeviceView, vendor: Vendor) -> dict[str, Any]:
     def by_label(metric: Metric) -> dict[str, float]:
         return {labels[0]: value for labels, value in view.family(metric).items()}
 
@@ -43,6 +43,7 @@ def _device(view: DeviceView) -> dict[str, Any]:
     return {
         "id": device.id,
         "vendor": device.vendor,
+        "vendorName": vendor.display_name or device.vendor,
         "name": device.name,
         "model": device.model,
         "state": view.state.value,
@@ -61,18 +62,18 @@ def _device(view: DeviceView) -> dict[str, Any]:
         "peak": next(iter(by_label(m.PEAK_FLOPS).items()), None),
         "bandwidth": view.get(m.PEAK_BANDWIDTH),
         "holders": [
-            {"name": _holder_name(Holder(*series.labels)), "partition": series.partition}
-            for series in view.values
-            if series.metric is m.ALLOCATION
+            {"name": _holder_name(allocation.holder), "partition": allocation.partition}
+            for allocation in view.allocations
+            if allocation.held
         ],
         "pes": [
             {"id": pe, "occupied": bool(occupied), "busy": pe_busy.get(pe)}
             for pe, occupied in by_label(m.PE_OCCUPIED).items()
         ],
         "blocks": [
-            {"id": name, "title": BLOCKS[name].title, "purpose": BLOCKS[name].purpose, "busy": busy}
+            {"id": name, "title": vendor.blocks[name][0], "purpose": vendor.blocks[name][1], "busy": busy}
             for name, busy in by_label(m.BLOCK_BUSY).items()
-            if name in BLOCKS
+            if name in vendor.blocks
         ],
         "partitions": [
             {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import re
@@ -10,30 +11,41 @@ from typing import BinaryIO
 
 from exporter.errors import UserError
 from exporter.model.problems import describe
-from exporter.roofline.model import parse_json
 from exporter.text import as_label
-from exporter.work.meter import Entry, Runs, add_up, json_entries, simulator_entries
+from exporter.work.meter import SIMULATOR_LINE, document_entries, simulator_entries
+from exporter.work.runs import NO_RUNS, Runs, TooManyRuns, add_up, pack, unpack
 
 LARGEST_FILE = 256 << 20
-CHUNK = 1 << 20
+LONGEST_LINE = 16 << 20
+CHUNK = 64 << 10
 # How much of what was read is compared, at each end, to tell a file that grew from one that was rewritten.
 FINGERPRINT = 4096
 _BOM = b"\xef\xbb\xbf"
 # A log may begin with "[0] ", which is not a JSON list.
 _JSON_START = re.compile(rb"\s*(\{|\[\s*[{\]])")
+_SIMULATOR_LINE = re.compile(SIMULATOR_LINE.pattern.encode())
+# In a log, a line of JSON without one of these keys is other output.
+_METER_KEY = re.compile(rb'"\s*(matmul_retired|tensix_inst|noc_txns|noc_bytes)\s*"', re.IGNORECASE)
 
 
 class MeterFile:
-    """`runs` holds the last good values, and `error` says what is wrong with the file now."""
+    """`packed` holds the last good values, and `error` says what is wrong with the file now."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, name: str = "") -> None:
+        """`name` is the file's name, if that is not the end of `path`."""
         self.path = path
-        self.runs: Runs = {}
+        self.packed = NO_RUNS
         self.error: str | None = None
-        self._run = as_label(os.path.splitext(os.path.basename(path))[0])
+        stem, extension = os.path.splitext(os.path.basename(name or path))
+        self._run = as_label(stem)
+        self._only_json = extension.lower() in (".json", ".jsonl", ".ndjson")
         self._stamp: tuple[int, ...] | None = None
-        self._unfinished = False
-        self._restart()
+        self._unfinished = self._was_document = False
+        self._log = _Log(self._run, self._only_json)
+
+    @property
+    def runs(self) -> Runs:
+        return unpack(self.packed)
 
     def refresh(self, *, settled: bool = False) -> None:
         """A log's last line, if it has no newline, counts once the file has `settled` or stopped changing."""
@@ -47,74 +59,131 @@ class MeterFile:
             if status.st_size > LARGEST_FILE:
                 raise UserError("larger than the limit of 256 MiB")
             with open(self.path, "rb") as file:
-                self.runs = self._read(file, settled)
-            self.error = None
+                self._read(file, settled)
         except UserError as error:
             self.error = str(error)
         except OSError as error:
             self.error, self._stamp = describe(error), None
 
-    def _restart(self) -> None:
-        self._offset = self._lines = 0
-        self._seen = b""
-        self._complete: Runs = {}
+    def refuse(self, reason: str, packed: bytes) -> None:
+        """Goes back to earlier values, and frees what was read. It stays so until it changes or is `retried`."""
+        self.error, self.packed, self._unfinished = reason, packed, False
+        self._log = _Log(self._run, self._only_json)
 
-    def _read(self, file: BinaryIO, settled: bool) -> Runs:
-        if self._fingerprint(file) != self._seen:
-            self._restart()
-        file.seek(0)
+    def retry(self) -> None:
+        self._stamp = None
+
+    def _read(self, file: BinaryIO, settled: bool) -> None:
         head = _chunk(file).removeprefix(_BOM)
         if head.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise UserError("saved as UTF-16; save it as UTF-8")
-        is_json = self.path.lower().endswith((".json", ".jsonl", ".ndjson"))
-        if is_json and not head.strip():
+        if self._only_json and not head.strip():
             raise UserError("is empty")
-        first_line = head.lstrip().partition(b"\n")[0]
-        if _is_json_line(first_line) and (is_json or b"TTSIM_" not in head):
-            return self._follow(file, as_json=True, settled=True)
-        if is_json or (_JSON_START.match(head) and b"TTSIM_" not in head):
-            self._restart()
-            file.seek(0)
+        if not self._log.continues_in(file):
+            self._log = _Log(self._run, self._only_json)
+        maybe_json = self._only_json or (_JSON_START.match(head) and b"TTSIM_" not in head)
+        not_a_document = None
+        if maybe_json and not self._log.has_runs and not _is_object(head.lstrip().partition(b"\n")[0]):
             runs: Runs = {}
-            add_up(runs, json_entries(parse_json(file.read(LARGEST_FILE)), self._run))
-            return runs
-        return self._follow(file, as_json=False, settled=settled)
-
-    def _follow(self, file: BinaryIO, *, as_json: bool, settled: bool) -> Runs:
-        file.seek(self._offset)
-        tail = b""
-        while chunk := _chunk(file):
-            lines, newline, tail = (tail + chunk).rpartition(b"\n")
-            if len(tail) > 16 * CHUNK:
-                raise UserError("has a line longer than the limit of 16 MiB")
-            if newline:
-                self._complete = self._with(lines, as_json)
-                self._offset += len(lines) + 1
-                self._lines += lines.count(b"\n") + 1
-                self._seen = self._fingerprint(file)
-        self._unfinished = bool(tail) and not settled
-        if self._unfinished and not self._complete:
-            return self.runs
-        return self._with(tail, as_json) if settled else self._complete
-
-    def _with(self, data: bytes, as_json: bool) -> Runs:
-        """The complete lines' runs plus those in `data`. Changes nothing, so a bad line loses nothing."""
-        runs = {run: counts.copy() for run, counts in self._complete.items()}
-        text = data.decode("utf-8-sig", errors="replace")
-        add_up(runs, self._json_lines(text) if as_json else simulator_entries(text, self._run))
-        return runs
-
-    def _json_lines(self, text: str) -> Iterator[Entry]:
-        for number, line in enumerate(text.split("\n"), self._lines + 1):
             try:
-                if line.strip():
-                    yield from json_entries(parse_json(line), self._run)
+                file.seek(0)
+                add_up(runs, document_entries(file, self._run))
+                self.packed, self.error, self._was_document = pack(runs), None, True
+                return
             except UserError as error:
-                raise UserError(f"line {number}: {error}") from None
+                # Unless it is a half-written document, it may be lines of which the first is long or bad.
+                if self._was_document and (self._only_json or b"\n" not in head.strip()):
+                    raise
+                not_a_document = error
+        packed, problem, self._unfinished = self._log.read(file, settled)
+        if not_a_document and (
+            packed == NO_RUNS or (self._log.is_part_of_a_list and not self._log.simulated)
+        ):
+            self._log = _Log(self._run, self._only_json)
+            raise not_a_document
+        # A rewritten file that has no good line yet keeps its last values.
+        if packed != NO_RUNS or not (problem or self._unfinished):
+            self.packed = packed
+        self.error = problem
 
-    def _fingerprint(self, file: BinaryIO) -> bytes:
+
+class _Log:
+    """The lines of a file, as far as they have been read. A bad line costs only itself.
+
+    A simulator's log may repeat its counts as JSON, so JSON lines count only in a file without its lines.
+    """
+
+    def __init__(self, run: str, only_json: bool) -> None:
+        self.simulated = self.is_part_of_a_list = False
+        self._run = run
+        self._only_json = only_json
+        self._offset = self._lines = 0
+        self._fingerprint = hash(b"")
+        self._packed = NO_RUNS
+        self._problem: str | None = None
+
+    @property
+    def has_runs(self) -> bool:
+        return self._packed != NO_RUNS
+
+    def continues_in(self, file: BinaryIO) -> bool:
+        return self._take_fingerprint(file) == self._fingerprint
+
+    def read(self, file: BinaryIO, settled: bool) -> tuple[bytes, str | None, bool]:
+        """The runs, what is wrong with the first bad line, and whether the last line was left for later."""
+        file.seek(self._offset)
+        runs, tail = unpack(self._packed), bytearray()
+        # If this read fails halfway, the next starts again.
+        self._fingerprint = 0
+        while chunk := _chunk(file):
+            lines, newline, rest = chunk.rpartition(b"\n")
+            if newline:
+                tail += lines
+                self._offset += len(tail) + 1
+                self._add(runs, tail)
+                tail.clear()
+            tail += rest
+            if len(tail) > LONGEST_LINE:
+                raise UserError("has a line longer than the limit of 16 MiB")
+        self._packed, self._fingerprint = pack(runs), self._take_fingerprint(file)
+        # A line of JSON shows by itself whether it is whole.
+        if tail.strip() and (settled or self._only_json or (not self.simulated and _is_object(tail))):
+            kept = self._lines, self._problem, self.simulated
+            self._add(runs, tail)
+            problem = self._problem
+            self._lines, self._problem, self.simulated = kept
+            return pack(runs), problem, False
+        return self._packed, self._problem, bool(tail.strip())
+
+    def _add(self, runs: Runs, text: bytearray) -> None:
+        for number, line in self._candidates(bytes(text)):
+            try:
+                if not self._only_json and _SIMULATOR_LINE.search(line):
+                    if not self.simulated:
+                        self.simulated, self._problem = True, None
+                        runs.clear()
+                    add_up(runs, simulator_entries(line.decode(errors="replace"), self._run))
+                elif not self.simulated and (self._only_json or _JSON_START.match(line)):
+                    self.is_part_of_a_list |= line.rstrip().endswith(b"},")
+                    of_line: Runs = {}
+                    add_up(of_line, document_entries(io.BytesIO(line), self._run))
+                    add_up(runs, of_line.items())
+            except TooManyRuns:
+                raise
+            except UserError as error:
+                self._problem = self._problem or f"line {number}: {error}"
+        self._lines += text.count(b"\n") + 1
+
+    def _candidates(self, text: bytes) -> Iterator[tuple[int, bytes]]:
+        """The lines that may hold a meter, with their numbers. Most of a log is other output."""
+        if self._only_json or b"TTSIM_" in text or _METER_KEY.search(text):
+            for number, line in enumerate(text.split(b"\n"), self._lines + 1):
+                if (self._only_json and line.strip()) or b"TTSIM_" in line or _METER_KEY.search(line):
+                    yield number, line.removeprefix(_BOM)
+
+    def _take_fingerprint(self, file: BinaryIO) -> int:
         size = min(FINGERPRINT, self._offset)
-        return os.pread(file.fileno(), size, 0) + os.pread(file.fileno(), size, self._offset - size)
+        return hash(os.pread(file.fileno(), size, 0) + os.pread(file.fileno(), size, self._offset - size))
 
 
 def _chunk(file: BinaryIO) -> bytes:
@@ -122,8 +191,8 @@ def _chunk(file: BinaryIO) -> bytes:
     return file.read(CHUNK).replace(b"\r\n", b" \n").replace(b"\r", b"\n")
 
 
-def _is_json_line(line: bytes) -> bool:
+def _is_object(line: bytes | bytearray) -> bool:
     try:
-        return isinstance(json.loads(line), dict)
+        return len(line) <= CHUNK and isinstance(json.loads(line), dict)
     except (ValueError, RecursionError):
         return False

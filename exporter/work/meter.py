@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 from exporter.errors import UserError
 from exporter.roofline.model import Cost, parse_json
 from exporter.text import as_label
+from exporter.work.json_stream import JsonStream
+from exporter.work.runs import Entry, let_others_run
 
 # One retired matmul instruction, in one fidelity phase.
 FLOP_PER_MATMUL = 4096
@@ -20,15 +21,14 @@ STALLS = ("srca", "srcb", "both")
 LONGEST_RUN_NAME = 200
 # What each of the simulator's lines must hold. Its `matmul` counts retries too, so it is not work.
 _SIMULATOR = {"OP_STATS": COUNTS[1:], "DONE": COUNTS[:1], "STALLS": STALLS}
-_SIMULATOR_LINE = re.compile(r"TTSIM_(OP_STATS|DONE|STALLS)[ \t]([^\n]*)")
+SIMULATOR_LINE = re.compile(r"TTSIM_(OP_STATS|DONE|STALLS)[ \t]([^\n]*)")
 
-# A run's name, and some of its counts.
-Entry = tuple[str, dict[str, int]]
+_KEYS = frozenset(("id", "work", "current", *COUNTS))
 
 
 @dataclass(frozen=True)
 class MeasuredWork:
-    """Four unsigned 64-bit counts of one run on a Tenstorrent chip or its simulator."""
+    """Four unsigned 64-bit counts of one run, on a chip of Tensix cores or on its simulator."""
 
     matmul_retired: int
     tensix_inst: int
@@ -87,21 +87,50 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and value < 2**53 else value
 
 
-def json_entries(data: Any, default_run: str) -> Iterator[Entry]:
-    """From one meter, a calibration point, a ledger, or a list of these."""
-    for item in data if isinstance(data, list) else [data]:
-        document = _object(item, "a meter, point or ledger")
-        rows = document.get("rows", [document])
-        if not isinstance(rows, list):
+def document_entries(file: BinaryIO, default_run: str) -> Iterator[Entry]:
+    """From JSON that holds one meter, a calibration point, a ledger, or a list of these."""
+    stream = JsonStream(file)
+    try:
+        for _ in stream.items() if stream.peek() == "[" else [None]:
+            yield from _item_entries(stream, default_run)
+        stream.finish()
+    except RecursionError:
+        raise UserError("not JSON: nested too deeply") from None
+    finally:
+        stream.detach()
+
+
+def _item_entries(stream: JsonStream, default_run: str) -> Iterator[Entry]:
+    if stream.peek() != "{":
+        _object(stream.value(), "a meter, point or ledger")
+    point, is_ledger = {}, False
+    for key in stream.keys():  # noqa: SIM118
+        name = key.strip().lower()
+        if name != "rows":
+            value = stream.value(_KEYS)
+            if name in _KEYS:
+                point[name] = value
+            let_others_run()
+        elif stream.peek() == "[":
+            is_ledger = True
+            for _ in stream.items():
+                row = _object(stream.value(_KEYS), "a row")
+                # A ledger's row may have no meter at all; anything else must be one.
+                yield from _point_entry(row, row if COUNTS[0] in row else None, default_run)
+                let_others_run()
+        else:
+            stream.value()
             raise UserError("rows must be a list")
-        for row in rows:
-            point = _object(row, "a row")
-            if not isinstance(point.get("current", True), bool | None):
-                raise UserError("current must be true or false")
-            # A ledger's row may have no meter at all; anything else must be one.
-            work = point.get("work", None if "rows" in document and COUNTS[0] not in point else point)
-            if work is not None and point.get("current") is not False:
-                yield _run_name(point.get("id"), default_run), _counts(work)
+    if not is_ledger:
+        yield from _point_entry(point, point, default_run)
+
+
+def _point_entry(point: dict[str, Any], unless_nested: object, default_run: str) -> Iterator[Entry]:
+    if not isinstance(point.get("current", True), bool | None):
+        raise UserError("current must be true or false")
+    work = point.get("work", unless_nested)
+    if work is not None and point.get("current") is not False:
+        yield _run_name(point.get("id"), default_run), _counts(work)
 
 
 def _run_name(given: Any, default: str) -> str:
@@ -113,22 +142,9 @@ def _run_name(given: Any, default: str) -> str:
 
 
 def simulator_entries(text: str, run: str) -> Iterator[Entry]:
-    for match in _SIMULATOR_LINE.finditer(text):
+    for match in SIMULATOR_LINE.finditer(text):
         fields = dict(re.findall(r"\b(\w+)=([0-9]{1,20})(?![\w.]|,\d)", match[2]))
         for name in _SIMULATOR[match[1]]:
             if name not in fields:
                 raise UserError(f"a TTSIM_{match[1]} line has no count for {name}")
         yield run, {name: _check(name, int(fields[name])) for name in _SIMULATOR[match[1]]}
-
-
-Runs = dict[str, Counter[str]]
-MOST_RUNS = 1000
-
-
-def add_up(runs: Runs, entries: Iterator[Entry]) -> None:
-    for run, counts in entries:
-        if run not in runs:
-            if len(runs) >= MOST_RUNS:
-                raise UserError(f"more than the limit of {MOST_RUNS:,} runs")
-            runs[run] = Counter()
-        runs[run].update(counts)

@@ -228,6 +228,6 @@ def test_any_bytes_decode_or_are_refused(version, body, size):
 def test_all_ones_is_no_value(version):
     assert {
         value
-        for field in gpu_metrics.decode(tree.gpu_metrics(version, {})).fields.values()
+        for field in gpu_metrics.decode(struct.pack("<HBB", 4096, *version) + b"\xff" * 4092).fields.values()
         for value in field
     } == {None}

@@ -221,3 +221,13 @@ def test_a_call_that_is_not_permitted_is_reported_with_its_fix(gpus, stepper):
     poll()
     assert (poll()("accel_memory_used_bytes"), poll()("accel_device_up")) == (None, 1)
     assert "nvmlDeviceGetMemoryInfo: NVML does not permit this call" in poll.problems()
+
+
+def test_a_name_that_is_not_utf_8_does_not_stop_the_reading(root, gpus, stepper):
+    gpus.add(name="NVIDIA Z")
+    (root / "scenario").write_bytes((root / "scenario").read_bytes().replace(b"NVIDIA Z", b"NVIDIA \xff"))
+    metrics = stepper()()
+    assert (metrics.labels("accel_device_info")["model"], metrics("accel_power_watts")) == (
+        "NVIDIA \ufffd",
+        612.5,
+    )

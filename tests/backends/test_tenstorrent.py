@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from exporter.backends import tenstorrent
+from exporter.backends.wrapping import WrappingCounters
 from exporter.demo import tree
-from exporter.polling.wrapping import WrappingCounters
 from tests.support.trees import A, B, block
 
 INTO_DEVICE, TO_HOST = (
@@ -45,7 +45,7 @@ def test_traffic_survives_a_wrap_a_failed_read_and_a_reset(root, stepper, model,
 
     def flits(into_device, to_host):
         # Replaced together, so that no tick sees half of a reset.
-        with poll.engine._poller._runners["tenstorrent"].slots["tenstorrent", A]._lock:
+        with poll.engine._backends["tenstorrent"]._devices["tenstorrent", A]._lock:
             tree.write(card.own, {INTO_DEVICE: into_device, TO_HOST: to_host})
         return {way: total / flit for way, total in poll().by("direction", "accel_pcie_bytes_total").items()}
 

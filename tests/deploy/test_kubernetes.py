@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing
 import pytest
 import yaml
 
+from exporter.config import loader
 from exporter.demo import tree
 from tests.support import needs
 from tests.support.kubelet import pod
@@ -302,3 +303,25 @@ def test_the_sidecar_passes_the_restricted_standard_and_reports_its_pods_device(
         "namespace": "team",
         "pod": applied["metadata"]["name"],
     }
+
+
+@pytest.mark.parametrize(
+    ("backends", "expected"),
+    [
+        (None, {"amd", "furiosa", "host", "intel", "tenstorrent", "new"}),
+        ({"disabled": ["host", "intel"]}, {"amd", "furiosa", "tenstorrent", "new"}),
+        ({"disabled": "host"}, {"amd", "furiosa", "intel", "tenstorrent", "new"}),
+        ({"enabled": ["nvidia"]}, {"nvidia"}),
+        (["nvidia", "host"], {"nvidia", "host"}),
+    ],
+)
+def test_a_new_backend_is_on_unless_the_values_list_others(cluster, plugin, tmp_path, backends, expected):
+    plugin("new")
+    values = json.dumps({"config": {"backends": backends} if backends else {}})
+    text = cluster(
+        "helm", "template", CHART, "-s", "templates/configmap.yaml", "-f", "-", stdin=values
+    ).stdout
+    tree.write(tmp_path, yaml.safe_load(text)["data"])
+    assert {
+        spec.name for spec in loader.load({"config.file": f"{tmp_path}/config.yaml"}, {}).backends
+    } == expected

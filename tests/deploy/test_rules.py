@@ -123,3 +123,10 @@ def test_pods_that_share_a_device_get_their_measured_load_and_split_its_power(tm
     }
     expected = {UTILIZATION: {'{pod="two"}': 20}, WATTS: {'{pod="one"}': 150, '{pod="two"}': 150}}
     assert promtool(tmp_path, HEALTHY | sharing, expected) == ""
+
+
+def test_two_vendors_devices_with_one_id_are_not_joined(tmp_path):
+    other = CARD.replace("nvidia", "acme")
+    twin = {f"accel_busy_seconds_total{{{other}}}": OFF, f"accel_energy_joules_total{{{other}}}": "0+60x120"}
+    expected = {UTILIZATION: {'{pod="one"}': 90}, WATTS: {'{pod="one"}': 300}, "count(ALERTS)": {}}
+    assert promtool(tmp_path, HEALTHY | twin, expected) == ""

@@ -102,13 +102,17 @@ class Rig:
         poll = f"poll: {{interval: {self.interval}, timeout: {500 + variant}ms}}"
         tree.write(self.root, {"config.yaml": f"{poll}\nbackends: {{amd: {{sample_rate: {variant}}}}}"})
 
-    def schedule(self):
-        """Every kind of fault in a shuffled order, for ever. Each is a context that holds while it lasts."""
-        kinds = [
+    @property
+    def faults(self):
+        """Every kind of fault. Each is a context that holds while it lasts."""
+        return [
             contextlib.contextmanager(getattr(self, name)) for name in dir(self) if name.startswith("_fault_")
         ]
+
+    def schedule(self):
+        """The faults in a shuffled order, again and again."""
         while True:
-            yield from self._dice.sample(kinds, len(kinds))
+            yield from self._dice.sample(self.faults, len(self.faults))
 
     def _spoil(self, how):
         path = self._cards[VICTIM] / "mem_info_vram_used"

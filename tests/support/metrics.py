@@ -1,6 +1,13 @@
 """An exposition, parsed by prometheus-client, to ask questions of."""
 
+from itertools import pairwise
+
 from prometheus_client.parser import text_string_to_metric_families
+
+
+def increase(values):
+    """What Prometheus counts: after a fall, the whole new value."""
+    return sum(later if later < earlier else later - earlier for earlier, later in pairwise(values))
 
 
 class Metrics:

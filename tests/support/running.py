@@ -87,14 +87,14 @@ class Stepper:
         self._exposition = Exposition(config.settings)
 
     def __call__(self):
-        self.snapshot = self.engine.step(patient=True)
+        self.snapshot = self.engine.poll(wait_for_all=True)
         return Metrics(render(self._exposition.encode(self.snapshot), openmetrics=False).decode())
 
     def until(self, condition):
         return eventually(lambda: condition(metrics := self()) and metrics)
 
     def problems(self):
-        views = (*self.snapshot.devices, *self.snapshot.backends)
+        views = (*self.snapshot.devices, *self.snapshot.sources)
         return "\n".join(f"{p.place}: {p.message}. {p.fix}" for view in views for p in view.problems)
 
     def close(self):

@@ -8,18 +8,37 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from exporter.backends.amd import blocks, kfd
+from exporter.backends.amd.ceilings import CEILINGS
 from exporter.backends.amd.reader import AmdReader
 from exporter.backends.amd.sampler import Sampler
-from exporter.linux import pci
+from exporter.linux import ids, pci
 from exporter.linux.files import Files
+from exporter.model import catalogue as m
 from exporter.model.device import Device
+from exporter.vendor import Vendor
 
 VENDOR_ID = 0x1002
 # Rage XL and ES1000, which are servers' management displays.
 MANAGEMENT_DISPLAYS = (0x4752, 0x515E)
+# Only libdrm's list tells apart the cards that share a chip.
+MODEL_NAMES = ids.Database(
+    ("usr/share/libdrm/amdgpu.ids",),
+    pattern=r"(?m)^{device:04X},\t{revision:02X},\t(.+)",
+    entry="{device:04X},\t{revision:02X},\t{name}\n",
+)
 
 
 class AmdBackend:
+    facts = Vendor(
+        name="amd",
+        display_name="AMD",
+        ceilings=CEILINGS,
+        signs_of_use=(m.MEMORY_USED, m.GTT_USED),
+        identifying_files=("unique_id", "serial_number"),
+        identifying_text={"properties": r"(?m)^(?:unique_id|hive_id) ([1-9]\d*)"},
+        blocks={name: (block.title, block.purpose) for name, block in blocks.BLOCKS.items()},
+    )
+
     class Options(Struct):
         sample_rate: Annotated[float, Meta(ge=0, le=1000)] = 20
         sample_above: Annotated[float, Meta(ge=0, le=1)] = 0.05
@@ -31,8 +50,16 @@ class AmdBackend:
     def __init__(self, root: Files, options: Options) -> None:
         self._root = root
         self._options = options
-        self._bus = pci.Bus(root, "amd", VENDOR_ID, drivers=("amdgpu", "radeon"), ignore=MANAGEMENT_DISPLAYS)
+        self._bus = pci.Bus(
+            root,
+            "amd",
+            VENDOR_ID,
+            drivers=("amdgpu", "radeon"),
+            ignore=MANAGEMENT_DISPLAYS,
+            names=MODEL_NAMES,
+        )
         self._topology = kfd.Topology(root)
+        self._processes = kfd.Processes(root)
 
     def discover(self) -> list[Device]:
         devices = self._bus.discover()
@@ -45,6 +72,9 @@ class AmdBackend:
                 for address, gpu in gpus.items()
             ]
         return [gpus[device.id].describe(device) if device.id in gpus else device for device in devices]
+
+    def begin_poll(self) -> None:
+        self._processes.list()
 
     def open(self, device: Device) -> AmdReader:
         files = self._bus.files(device)
@@ -64,4 +94,4 @@ class AmdBackend:
         node = next((alias for alias in device.aliases if alias.startswith("/dev/dri/renderD")), None)
         rate = self._options.sample_rate if node and device.driver == "amdgpu" else 0
         sampler = Sampler(self._root, node or "", generation, wanted, rate, self._options.sample_above)
-        return AmdReader(device, files, self._root, gpu, sampler)
+        return AmdReader(device, files, self._processes, gpu, sampler)

@@ -61,13 +61,23 @@ class Gpu(Struct, frozen=True):
             partitions=partitions,
         )
 
-    def processes(self, root: Files) -> Iterator[Reading]:
-        processes = root / f"{KFD}/proc"
-        for pid in processes.names():
-            for node in self.nodes:
+
+class Processes:
+    """ROCm's processes, which the driver lists once for all GPUs."""
+
+    def __init__(self, root: Files) -> None:
+        self._files = root / f"{KFD}/proc"
+        self._pids: tuple[str, ...] = ()
+
+    def list(self) -> None:
+        self._pids = tuple(self._files.names())
+
+    def read(self, gpu: Gpu) -> Iterator[Reading]:
+        for pid in self._pids:
+            for node in gpu.nodes:
                 # A ROCm process has an entry for every GPU that it can see, used or not.
-                if used := processes.integer(f"{pid}/vram_{node.gpu_id}"):
-                    yield m.PID_MEMORY(used, pid, partition=str(node.number) if self.partitions else "")
+                if used := self._files.integer(f"{pid}/vram_{node.gpu_id}"):
+                    yield m.PID_MEMORY(used, pid, partition=str(node.number) if gpu.partitions else "")
 
 
 class Topology:

@@ -39,11 +39,11 @@ AWAKE_SECONDS = 300
 
 class AmdReader:
     def __init__(
-        self, device: Device, files: Files, root: Files, gpu: kfd.Gpu | None, sampler: Sampler
+        self, device: Device, files: Files, processes: kfd.Processes, gpu: kfd.Gpu | None, sampler: Sampler
     ) -> None:
         self.device = device
         self._files = files
-        self._root = root
+        self._processes = processes
         self._gpu = gpu
         self._sampler = sampler
         self._sensors = hwmon.Sensors(files, SENSORS)
@@ -85,7 +85,7 @@ class AmdReader:
             yield from self._ecc()
             yield from self._bad_pages()
         if self._gpu:
-            yield from self._gpu.processes(self._root)
+            yield from self._processes.read(self._gpu)
         yield from self._sampler.read(busy, self._table.memory_busy if memory_busy is None else memory_busy)
         if not busy:
             self._plan_rest()

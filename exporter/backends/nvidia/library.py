@@ -110,5 +110,10 @@ class Calls:
         self.answers += 1
         return True if result is None else result
 
+    def text(self, function: Any, *, of_device: bool = True) -> str:
+        """The binding's own decoding raises for a byte that is not UTF-8."""
+        answer = self.attempt(function, function.__wrapped__, *([self.handle] if of_device else []))
+        return answer.decode(errors="replace") if isinstance(answer, bytes) else ""
+
     def supports(self, key: object) -> bool:
         return key not in self._unsupported

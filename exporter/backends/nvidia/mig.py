@@ -32,7 +32,7 @@ class Instances:
                 calls = Calls(handle)
                 number = calls(nvml.nvmlDeviceGetGpuInstanceId)
                 if number is not None:
-                    members[number, calls(nvml.nvmlDeviceGetUUID) or ""] = calls
+                    members[number, calls.text(nvml.nvmlDeviceGetUUID)] = calls
         if list(members) != self._layout:
             self._rebuild(members)
         for instance in self._instances:
@@ -65,7 +65,7 @@ class _Instance:
         attributes = [a for calls in self._members.values() if (a := calls(nvml.nvmlDeviceGetAttributes))]
         share = attributes[0].memorySizeMB * 2**20 / gpu_memory if attributes and gpu_memory else None
         # "NVIDIA H200 MIG 1c.3g.71gb" is one compute instance of a 3g.71gb.
-        profile = (self._first(nvml.nvmlDeviceGetName) or "").partition(" MIG ")[2]
+        profile = self._first.text(nvml.nvmlDeviceGetName).partition(" MIG ")[2]
         return Partition(
             id=self._id,
             profile=profile.rpartition("c.")[2],

@@ -48,12 +48,12 @@ class NvidiaReader:
         self.device = replace(
             found,
             name="" if minor is None else f"nvidia{minor}",
-            model=ask(nvml.nvmlDeviceGetName) or found.model,
+            model=ask.text(nvml.nvmlDeviceGetName) or found.model,
             architecture=ARCHITECTURES.get(ask(nvml.nvmlDeviceGetArchitecture), ""),
-            uuid=ask(nvml.nvmlDeviceGetUUID) or "",
-            serial=ask(nvml.nvmlDeviceGetSerial) or "",
-            driver_version=ask.attempt("driver", nvml.nvmlSystemGetDriverVersion) or found.driver_version,
-            firmware_version=ask(nvml.nvmlDeviceGetVbiosVersion) or "",
+            uuid=ask.text(nvml.nvmlDeviceGetUUID),
+            serial=ask.text(nvml.nvmlDeviceGetSerial),
+            driver_version=ask.text(nvml.nvmlSystemGetDriverVersion, of_device=False) or found.driver_version,
+            firmware_version=ask.text(nvml.nvmlDeviceGetVbiosVersion),
             index="" if index is None else str(index),
             aliases=() if minor is None else (f"/dev/nvidia{minor}", f"gpu.nvidia.com/gpu-{minor}"),
         )
@@ -68,9 +68,9 @@ class NvidiaReader:
             "register", nvml.nvmlDeviceRegisterEvents, handle, xids, self._events
         )
         self._mig_on = self._mig_is_on()
-        self._learn()
+        self._probe_features()
 
-    def _learn(self) -> None:
+    def _probe_features(self) -> None:
         """What a GPU supports depends on whether MIG is on."""
         self._ask = library.Calls(self._gpu.handle)
         self._fields = Fields(self._ask)
@@ -84,8 +84,8 @@ class NvidiaReader:
         yield from self._xids()
         if self._mig_is_on() != self._mig_on:
             self._mig_on = not self._mig_on
-            self._forget()
-            self._learn()
+            self._free_samples()
+            self._probe_features()
         ask = self._ask
         ask.answers, ask.last_error = 0, None
         yield from usage.memory(ask)
@@ -100,11 +100,11 @@ class NvidiaReader:
             self.device = replace(self.device, partitions=self._instances.partitions)
 
     def close(self) -> None:
-        self._forget()
+        self._free_samples()
         if self._events:
             self._gpu.attempt("free", nvml.nvmlEventSetFree, self._events)
 
-    def _forget(self) -> None:
+    def _free_samples(self) -> None:
         self._gpm.close()
         self._instances.close()
 

@@ -1,7 +1,6 @@
 // Every name reaches the page as a text node, so markup in a device's or a pod's name stays text.
 "use strict";
 
-const VENDORS = { amd: "AMD", furiosa: "FuriosaAI", intel: "Intel", nvidia: "NVIDIA", tenstorrent: "Tenstorrent" };
 const VERDICTS = {
   idle: ["quiet", "Idle", "Nothing is running."],
   compute: ["accent", "Compute-bound", "The arithmetic pipes are the limit."],
@@ -84,14 +83,15 @@ function pes(device) {
 function blocks(device) {
   if (!device.blocks.length) return null;
   const busiest = [...device.blocks].sort((a, b) => b.busy - a.busy).slice(0, FIRST_BLOCKS);
-  const all = expanded.has(device.id);
+  const key = `${device.vendor} ${device.id}`;
+  const all = expanded.has(key);
   const rows = device.blocks
     .filter((block) => all || busiest.includes(block))
     .map((block) => row(Object.assign(el("span", el("code", block.id), block.title), { title: block.purpose }), block.busy));
   const toggle = Object.assign(el("a", all ? "show the busiest" : `show all ${device.blocks.length}`), { href: "#" });
   toggle.onclick = (event) => {
     event.preventDefault();
-    expanded[all ? "delete" : "add"](device.id);
+    expanded[all ? "delete" : "add"](key);
     refresh();
   };
   return part(["Hardware blocks", device.blocks.length > FIRST_BLOCKS && [" · ", toggle]], el("div.rows", rows));
@@ -109,7 +109,7 @@ function holders(device) {
 
 function card(device) {
   const tone = !device.up ? "bad" : device.state === "ok" ? "good" : "quiet";
-  const names = [VENDORS[device.vendor] || device.vendor, device.name, device.id].filter(Boolean).join(" · ");
+  const names = [device.vendorName, device.name, device.id].filter(Boolean).join(" · ");
   const node = el(
     device.up ? "article.card" : "article.card.down",
     el("div.title", el("div", el("h2", device.model || device.id), el("p.dim", names)), el(`span.pill.state.${tone}`, device.state.replace("_", " "))),

@@ -20,10 +20,17 @@ labels:
 {{/* What is not granted is switched off, so that it is not reported as a fault. */}}
 {{- define "accel.config" -}}
 {{- $backends := dict -}}
-{{- if not .Values.nvidia.enabled }}{{ $_ := set $backends "enabled" (list "amd" "furiosa" "host" "intel" "tenstorrent") }}{{ end -}}
+{{- $given := .Values.config.backends | default dict -}}
+{{- /* Backends are turned off by name, so that a new one is on. A list of your own is taken as it is. */ -}}
+{{- if and (not .Values.nvidia.enabled) (kindIs "map" $given) (not (hasKey $given "enabled")) -}}
+{{- $theirs := $given.disabled | default list -}}
+{{- $_ := set $backends "disabled" (append (ternary $theirs (list $theirs) (kindIs "slice" $theirs)) "nvidia" | join ",") -}}
+{{- end -}}
 {{- if not .Values.deviceNodes.enabled }}{{ $_ := set $backends "amd" (dict "sample_rate" 0) }}{{ end -}}
 {{- $workloads := dict "kubelet" .Values.kubelet.enabled "processes" .Values.processes.enabled -}}
-{{- mergeOverwrite (dict "backends" $backends "workloads" $workloads) (deepCopy .Values.config) | toYaml -}}
+{{- $config := mergeOverwrite (dict "backends" (deepCopy $backends) "workloads" $workloads) (deepCopy .Values.config) -}}
+{{- with $backends.disabled }}{{ $_ := set $config.backends "disabled" . }}{{ end -}}
+{{- toYaml $config -}}
 {{- end }}
 
 {{/* Each host path, mounted read-only under /host: name, path there, path on the host, type. */}}

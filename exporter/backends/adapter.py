@@ -1,0 +1,119 @@
+"""Gives any backend every hook, and checks what it returns. The main process and a child both use it."""
+
+from __future__ import annotations
+
+import threading
+from typing import Protocol
+
+from exporter.backends import checks
+from exporter.backends import protocol as hooks
+from exporter.backends.protocol import Backend, Reader, has
+from exporter.backends.registry import facts_of
+from exporter.model import problems
+from exporter.model.device import Device, Resting
+from exporter.model.metric import Reading
+from exporter.model.outcome import Failed, Outcome, attempt
+
+SHORTEST_TICK_SECONDS = 0.0005
+
+
+class OpenDevice(Protocol):
+    """A reader in this process or in a child."""
+
+    device: Device
+    tick_interval: float | None
+
+    def read(self, poll: int, into: list[Reading]) -> None:
+        """Adds the readings of poll number `poll`. Those before an exception stay in `into`."""
+
+    def tick(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class BackendAdapter:
+    def __init__(self, backend: Backend) -> None:
+        self.isolated = has(backend, hooks.Isolated) and bool(backend.isolated)
+        self.facts = facts_of(backend)
+        self._backend = backend
+        self._begin_poll = backend.begin_poll if has(backend, hooks.BeginsPolls) else None
+        self._begun: tuple[int, Outcome[None]] | None = None
+        self._beginning = threading.Lock()
+        self._checked: dict[Device, Device] = {}
+
+    def discover(self) -> list[Device]:
+        # Nearly every poll finds the devices of the last one, which need no second check.
+        known, checked = self._checked, {}
+        for given in checks.at_most(checks.MOST_DEVICES, self._backend.discover(), "devices"):
+            try:
+                checked[given] = known[given]
+            except (KeyError, TypeError):
+                device = checks.device(given)
+                checked[given] = device
+        self._checked = checked
+        return list(checked.values())
+
+    def check(self, device: Device) -> None:
+        if self.isolated and has(self._backend, hooks.Checks):
+            self._backend.check(device)
+
+    def start(self) -> None:
+        if has(self._backend, hooks.Starts):
+            self._backend.start()
+
+    def open(self, device: Device) -> OpenDevice:
+        return ReaderAdapter(self, self._backend.open(device))
+
+    def begin_poll(self, poll: int) -> None:
+        """The first reader of a poll makes the call. The others wait for it, and share how it ended."""
+        if self._begin_poll is None:
+            return
+        with self._beginning:
+            if self._begun is None or self._begun[0] < poll:
+                self._begun = poll, attempt(self._begin_poll)
+            outcome = self._begun[1]
+        for problem in outcome.problems:
+            problems.add(problem)
+        if outcome.failure:
+            raise Failed(outcome.failure)
+        if outcome.resting:
+            raise Resting
+
+
+class ReaderAdapter:
+    def __init__(self, backend: BackendAdapter, reader: Reader) -> None:
+        self.tick_interval: float | None = None
+        self._backend = backend
+        self._reader = reader
+        self._ticks: hooks.Ticks | None = None
+        try:
+            self._given = reader.device
+            self.device = checks.device(self._given)
+        except BaseException:
+            attempt(self.close)
+            raise
+
+    def read(self, poll: int, into: list[Reading]) -> None:
+        self._backend.begin_poll(poll)
+        try:
+            checks.readings(self._reader.read(), into)
+        finally:
+            self._ticks = self._reader if has(self._reader, hooks.Ticks) else None
+            self._update_tick_interval()
+        if (given := self._reader.device) is not self._given:
+            self.device, self._given = checks.device(given), given
+
+    def tick(self) -> None:
+        if self._ticks:
+            self._ticks.tick()
+            self._update_tick_interval()
+
+    def close(self) -> None:
+        if has(self._reader, hooks.Closes):
+            self._reader.close()
+
+    def _update_tick_interval(self) -> None:
+        seconds = self._ticks.tick_interval if self._ticks else None
+        if seconds and not 0 < seconds < 1e9:
+            raise ValueError(f"tick_interval must be a number of seconds above zero, not {seconds!r}")
+        self.tick_interval = max(float(seconds), SHORTEST_TICK_SECONDS) if seconds else None

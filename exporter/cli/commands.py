@@ -1,0 +1,125 @@
+"""Parses the command line, and turns a user's mistake into one line and a non-zero exit."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import pkgutil
+import signal
+from typing import NoReturn
+
+from exporter import __version__, logs
+from exporter.cli import output, signals
+from exporter.config.loader import FLAGS
+from exporter.errors import UserError
+
+# The packages that only one command needs, and the extra that installs them.
+EXTRAS = {"numpy": "calibrate", "threadpoolctl": "calibrate", "perfetto": "trace"}
+SERVE = "serve:run"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see {self.prog} --help")
+
+    def _print_message(self, message: str, file: object = None) -> None:
+        output.say(message.removesuffix("\n"))
+
+
+def parser() -> argparse.ArgumentParser:
+    # Without defaults, a flag means the same before a command and after it.
+    shared = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
+    settings = shared.add_argument_group(
+        "settings (each also a variable, such as ACCEL_EXPORTER_POLL_INTERVAL)"
+    )
+    for flag, (_, help) in FLAGS.items():
+        settings.add_argument(
+            f"--{flag}", dest=flag, metavar=flag.replace("-", ".").split(".")[-1].upper(), help=help
+        )
+    shared.add_argument("--demo", action="store_true", help="read a simulated node, and serve it on loopback")
+    top = _Parser(
+        prog="accel-exporter",
+        usage="accel-exporter [COMMAND] [FLAGS]",
+        description="A Prometheus exporter for every accelerator in a machine. Without a command, it serves.",
+        parents=[shared],
+        allow_abbrev=False,
+    )
+    top.add_argument("--version", action="version", version=f"accel-exporter {__version__}")
+    top.set_defaults(run=SERVE)
+    commands = top.add_subparsers(title="commands", metavar="COMMAND", prog="accel-exporter")
+
+    def command(name: str, run: str, help: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=help, description=help, parents=[shared], allow_abbrev=False)
+        sub.set_defaults(run=run)
+        return sub
+
+    once = command("once", "inspect:once", "print one exposition and exit")
+    once.add_argument(
+        "--output", metavar="FILE", help="write it to this file, atomically; - is standard output"
+    )
+    devices = command("devices", "inspect:devices", "list the devices")
+    devices.add_argument("--format", choices=("table", "json"), type=str.lower, default="table")
+    command("doctor", "inspect:doctor", "say what each backend found, what is missing, and the fix")
+    capture = command(
+        "capture", "capture:run", "pack the files that are read, identifiers masked, for a bug report"
+    )
+    capture.add_argument("--output", metavar="FILE", default="accel-capture.tar.gz")
+    check = command("check-config", "inspect:check_config", "validate a configuration file and exit")
+    check.add_argument("file", metavar="FILE")
+    trace = command("trace", "trace:run", "record the readings as a Perfetto trace")
+    trace.add_argument("--duration", default="10s")
+    trace.add_argument("--interval", default="50ms")
+    trace.add_argument("--output", metavar="FILE", default="run.pftrace")
+    calibrate = command("calibrate", "roofline:calibrate", "measure the roofline of this machine's CPU")
+    calibrate.add_argument("--output", metavar="FILE", default="cpu-profile.json")
+    calibrate.add_argument(
+        "--duration", default="15s", help="about how long to measure, up to 45s (default 15s)"
+    )
+    roofline = command("roofline", "roofline:run", "say whether a kernel is bound by compute or by memory")
+    machine = roofline.add_mutually_exclusive_group()
+    machine.add_argument("--model", help="a device model, such as H100 or n150")
+    machine.add_argument("--profile", metavar="FILE", help="a profile from calibrate, or a roofline as JSON")
+    roofline.add_argument("--precision", help="which of the model's peaks (default: its usual one)")
+    roofline.add_argument("--flops", help="the kernel's floating-point operations, such as 2.5e12")
+    roofline.add_argument("--bytes", help="the bytes that it moves to or from memory")
+    roofline.add_argument("--work", metavar="FILE", help="a work-meter file, in place of --flops and --bytes")
+    roofline.add_argument("--plot", metavar="FILE.svg", help="draw the roofline with the points on it")
+    return top
+
+
+def run() -> int:
+    try:
+        # A closed standard stream's number would go to the next file that is opened.
+        while (number := os.open(os.devnull, os.O_RDWR)) < 3:
+            os.set_inheritable(number, True)
+        os.close(number)
+        arguments = parser().parse_args()
+        command = pkgutil.resolve_name(f"exporter.cli.{arguments.run}")
+        # The daemon says for itself what each signal means.
+        if arguments.run != SERVE:
+            signals.choose()
+        code: int = command(arguments)
+        return code
+    except UserError as error:
+        return _complain(str(error), error.exit_status)
+    except ModuleNotFoundError as error:
+        extra = EXTRAS.get((error.name or "").partition(".")[0])
+        if extra is None:
+            raise
+        return _complain(
+            f"this command needs the {extra} extra; in the project's folder: pip install '.[{extra}]'"
+        )
+    except MemoryError:
+        return _complain("out of memory", 1)
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    finally:
+        signals.ignore()
+        signals.cleanups.close()
+
+
+def _complain(message: str, status: int = 2) -> int:
+    # The cause must be the last line, and whole.
+    logs.close()
+    output.tell(f"accel-exporter: {message}")
+    return status

@@ -1,0 +1,1 @@
+"""Runs a backend in a child process, so that a vendor's library cannot take the exporter down."""

@@ -1,0 +1,77 @@
+"""The program that a child process runs: one backend, and one thread for each device."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from exporter.backends.adapter import BackendAdapter, OpenDevice
+from exporter.isolation import wire
+from exporter.linux.files import Files
+from exporter.model.device import Device
+from exporter.model.metric import Reading, Series
+from exporter.model.outcome import Outcome, attempt
+
+PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    # This reaches a child that is stopped or stuck, which the closing socket would not.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    control = socket.socket(fileno=int(sys.argv[1]))
+    with suppress(EOFError, OSError):
+        setup = wire.receive(control, wire.Setup)
+        started = attempt(lambda: _start(setup))
+        wire.send(control, _reply(started))
+        while started.value and (fds := socket.recv_fds(control, 1, 1)[1]):
+            arguments = started.value, socket.socket(fileno=fds[0])
+            threading.Thread(target=_serve, args=arguments, daemon=True).start()
+    # A vendor's library may hang in its own clean-up.
+    os._exit(0)
+
+
+def _start(setup: wire.Setup) -> BackendAdapter:
+    backend = BackendAdapter(setup.spec.build(Files(setup.root)))
+    backend.start()
+    return backend
+
+
+def _serve(backend: BackendAdapter, channel: socket.socket) -> None:
+    reader = None
+    with channel, suppress(EOFError, OSError):
+        found = wire.receive(channel, Device)
+        opened = attempt(lambda: backend.open(found))
+        reader = opened.value
+        wire.send(channel, _reply(opened, device=reader.device if reader else None))
+        if reader:
+            _answer_polls(reader, channel)
+    if reader:
+        attempt(reader.close)
+
+
+def _answer_polls(reader: OpenDevice, channel: socket.socket) -> None:
+    device = reader.device
+    layout: list[tuple[Series, bool]] | None = None
+    while True:
+        poll = wire.receive(channel, int)
+        readings: list[Reading] = []
+        reply = _reply(attempt(lambda: reader.read(poll, readings)))  # noqa: B023
+        reply.values = [reading.value or 0 for reading in readings]
+        rows = [(reading.series, bool(reading.increment)) for reading in readings]
+        if rows != layout:
+            reply.layout = layout = rows
+        if reader.device != device:
+            reply.device = device = reader.device
+        wire.send(channel, reply)
+
+
+def _reply(outcome: Outcome[Any], device: Device | None = None) -> wire.Reply:
+    return wire.Reply(
+        problems=outcome.problems, device=device, failure=outcome.failure, resting=outcome.resting
+    )

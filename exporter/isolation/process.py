@@ -1,0 +1,154 @@
+"""The main process's handle on one child process, and on its sockets."""
+
+from __future__ import annotations
+
+import os
+import queue
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from typing import IO
+
+from exporter import logs
+from exporter.isolation import wire
+from exporter.timing import CHECK_SECONDS, Stopwatch
+
+# With -c and the parent's own search path, nothing is imported from the current folder.
+_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from exporter.isolation.child import main; main()"
+LONGEST_OUTPUT_LINE = 2000
+# For the rest of a message whose first byte has come.
+TRANSFER_SECONDS = 30
+
+
+class ChildFailed(Exception):
+    """The child ended, was ended, or did not answer in time."""
+
+    def __init__(self, *, hung: bool) -> None:
+        self.hung = hung
+
+
+class Child:
+    def __init__(self, backend: str) -> None:
+        self.killed = False
+        self._backend = backend
+        self._channels: set[Channel] = set()
+        self._lock = threading.Lock()
+        ours, theirs = socket.socketpair()
+        started: queue.SimpleQueue[subprocess.Popen[bytes] | OSError] = queue.SimpleQueue()
+        with theirs:
+            threading.Thread(target=self._run, args=(theirs, started), name="child", daemon=True).start()
+            process = started.get()
+        if isinstance(process, OSError):
+            ours.close()
+            raise process
+        self._process = process
+        self.control = Channel(self, ours)
+
+    def _run(
+        self, theirs: socket.socket, started: queue.SimpleQueue[subprocess.Popen[bytes] | OSError]
+    ) -> None:
+        # The kernel kills the child when the thread that started it ends, so this one stays until it is gone.
+        try:
+            process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except OSError as error:
+            started.put(error)
+            return
+        started.put(process)
+        with process:
+            if process.stdout:
+                self._log(process.stdout)
+
+    def _log(self, output: IO[bytes]) -> None:
+        while line := output.readline(LONGEST_OUTPUT_LINE):
+            if logs.debugging():
+                text = line.decode(errors="replace").rstrip()
+                logs.debug("the child process printed", backend=self._backend, text=text)
+
+    def connect(self) -> Channel:
+        """A new socket, which a thread of its own serves in the child."""
+        ours, theirs = socket.socketpair()
+        # If the child has gone, the first request on the socket finds that out.
+        with theirs, self._lock, suppress(OSError):
+            socket.send_fds(self.control.socket, [b"+"], [theirs.fileno()], socket.MSG_NOSIGNAL)
+        channel = Channel(self, ours)
+        with self._lock:
+            self._channels.add(channel)
+        return channel
+
+    def disconnect(self, channel: Channel) -> None:
+        with self._lock:
+            self._channels.discard(channel)
+            channel.socket.close()
+
+    def waiting(self) -> list[Channel]:
+        """The devices' channels on which a request is out, oldest request first."""
+        with self._lock:
+            timed = [(watch.seconds, channel) for channel in self._channels if (watch := channel.stopwatch)]
+        return [channel for _, channel in sorted(timed, key=lambda pair: -pair[0])]
+
+    def kill(self) -> None:
+        """Also wakes the threads that wait for its answers, since a child stuck in the kernel does not die."""
+        with self._lock:
+            self.killed = True
+            self._process.kill()
+            for channel in (self.control, *self._channels):
+                with suppress(OSError):
+                    channel.socket.shutdown(socket.SHUT_RDWR)
+            self.control.socket.close()
+
+    def ended(self, within: float = 0) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(within)
+        return self._process.returncode is not None
+
+    def how_it_ended(self) -> str:
+        code = self._process.returncode if self.ended(0.5) else None
+        if code is None:
+            return "closed its connection"
+        return (
+            f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+        )
+
+
+class Channel:
+    """One socket to a child. `stopwatch` runs while a request is out."""
+
+    def __init__(self, child: Child, connection: socket.socket) -> None:
+        self.child = child
+        self.socket = connection
+        self.stopwatch: Stopwatch | None = None
+        self._timeout = 0.0
+        self._readable = select.poll()
+        self._readable.register(connection, select.POLLIN)
+        connection.settimeout(TRANSFER_SECONDS)
+
+    def ask(self, request: object, timeout: float) -> wire.Reply:
+        """Raises `ChildFailed`, and then leaves the stopwatch running."""
+        self._timeout, self.stopwatch = timeout, (stopwatch := Stopwatch())
+        try:
+            wire.send(self.socket, request)
+            while not self._readable.poll(1000 * CHECK_SECONDS):
+                # This request may be waiting for a lock that an older one, with a longer timeout, holds.
+                if stopwatch.advance() >= timeout and all(c.overdue for c in self.child.waiting()[:1]):
+                    raise TimeoutError
+            reply = wire.receive(self.socket, wire.Reply)
+        except (EOFError, OSError) as error:
+            raise ChildFailed(hung=isinstance(error, TimeoutError)) from None
+        self.stopwatch = None
+        return reply
+
+    @property
+    def overdue(self) -> bool:
+        stopwatch = self.stopwatch
+        return stopwatch is not None and stopwatch.seconds >= self._timeout

@@ -1,0 +1,204 @@
+"""Runs one device's reader, and keeps its state, its totals and its events."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from exporter.backends.adapter import BackendAdapter, OpenDevice
+from exporter.config.schema import Settings
+from exporter.model import problems
+from exporter.model.device import NODE, Device, DeviceError, Resting, State
+from exporter.model.metric import Reading, Values
+from exporter.model.outcome import Failure, as_failure, attempt
+from exporter.model.problems import Problem
+from exporter.model.snapshot import DeviceView, Event, lasting
+from exporter.polling.guard import GuardedCall
+from exporter.polling.totals import Totals
+from exporter.timing import FRESH_INTERVALS
+
+HUNG = Failure(
+    State.HUNG, "a call to the driver has not returned", "Look in dmesg; the device may need a reset."
+)
+MOST_EVENTS = 32
+
+
+class Opener(Struct, frozen=True, eq=False):
+    """A backend, and the function that opens its devices: its own, or its supervisor's."""
+
+    backend: BackendAdapter
+    open: Callable[[Device], OpenDevice]
+
+
+class _Sample(Struct, frozen=True):
+    values: Values
+    read_at: float
+
+
+class DeviceRunner:
+    """`absence` says why a device that discovery no longer finds is not read."""
+
+    def __init__(self, backend: str, found: Device, totals: Totals) -> None:
+        self.read_call = GuardedCall(self._read, backend=backend, device=found.id)
+        self.tick_call = GuardedCall(self._tick, backend=backend, device=found.id)
+        self.device = found
+        self.absence: Failure | None = None
+        self._backend_name = backend
+        self._totals = totals
+        self._lock = threading.Lock()
+        self._lasting: Values = {}
+        self._events: tuple[Event, ...] = ()
+        self._reader: OpenDevice | None = None
+        self._opened_as: tuple[Opener, Device] | None = None
+
+    def assign(self, opener: Opener, found: Device, settings: Settings, poll: int) -> None:
+        """Called in each poll in which discovery lists the device."""
+        if self.absence and not self.read_call.submitted:
+            self.read_call.outcome = None
+        self._opener, self._found, self._settings, self._poll = opener, found, settings, poll
+        self.absence = None
+        self.tick_call.timeout = settings.poll.timeout
+
+    @property
+    def tick_interval(self) -> float | None:
+        reader = self._reader
+        return reader.tick_interval if reader and not self.absence else None
+
+    @property
+    def is_open(self) -> bool:
+        return self._reader is not None
+
+    @property
+    def needs_reading(self) -> bool:
+        if self.tick_call.overdue:
+            return False
+        if self.absence or self._excluded:
+            return self.is_open
+        # Some of a device's names are known only once it is open.
+        return self._wanted or self.is_open or self._opened_as != (self._opener, self._found)
+
+    @property
+    def pending(self) -> bool:
+        return not (self.read_call.outcome or self.absence or self.read_call.overdue) and self._wanted
+
+    def view(self, now: float) -> DeviceView | None:
+        """`None` for a device that is filtered out, or whose first reading is still on its way."""
+        outcome = self.read_call.outcome
+        if not self._wanted:
+            return None
+        if self.absence:
+            return self._failed(self.absence, now)
+        if self.read_call.overdue or self.tick_call.overdue:
+            return self._failed(HUNG, now)
+        if outcome and outcome.failure:
+            return self._failed(outcome.failure, now, *outcome.problems)
+        if outcome is None or outcome.value is None:
+            return None
+        values, read_at, found = outcome.value.values, outcome.value.read_at, outcome.problems
+        if now - read_at >= FRESH_INTERVALS * self._settings.poll.interval:
+            values, read_at = self._lasting, now
+        if (
+            (tick := self.tick_call.outcome)
+            and tick.failure
+            and tick.failure.traceback
+            and self.tick_interval
+        ):
+            found += (tick.failure.problem("tick"),)
+        return DeviceView(self.device, self._backend_name, State.OK, values, found, read_at, self._events)
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        device = self.device
+        return device.id, device.vendor, device.name, device.model, device.uuid
+
+    @property
+    def _excluded(self) -> bool:
+        chosen = self._settings.devices
+        return bool(chosen.exclude) and chosen.excludes(*self._names)
+
+    @property
+    def _wanted(self) -> bool:
+        chosen = self._settings.devices
+        if not (chosen.include or chosen.exclude) or self.device == NODE:
+            return True
+        return chosen.includes(*self._names) and not self._excluded
+
+    def _read(self) -> _Sample | None:
+        self.read_call.timeout = self._settings.poll.timeout
+        with self._lock:
+            readings: list[Reading] = []
+            try:
+                reader = None if self.absence or self._excluded else self._open()
+                if reader is None or not self._wanted:
+                    self._totals.interrupt()
+                    self._close()
+                    return None
+                # Opening may take seconds, and a rate must not count them.
+                began = time.monotonic()
+                self._hand_deadline_to_supervisor()
+                reader.read(self._poll, readings)
+                self.device = reader.device
+                if not readings and (found := problems.reported()):
+                    state = State.DENIED if any(problem.denied for problem in found) else State.ERROR
+                    raise DeviceError(state, "none of its files can be read")
+            except Resting:
+                raise
+            except BaseException as error:
+                self._count(
+                    [reading for reading in readings if reading.series.metric.lasting], time.monotonic()
+                )
+                self._totals.interrupt()
+                # A hung device keeps its reader, which is what knows that it is still hung.
+                if as_failure(error).state not in (State.SUSPENDED, State.HUNG):
+                    self._close()
+                raise
+            return _Sample(self._count(readings, began), began)
+
+    def _count(self, readings: list[Reading], now: float) -> Values:
+        values = self._totals.update(readings, now, self._settings.poll.interval)
+        if kept := lasting(values):
+            self._lasting = {**self._lasting, **kept}
+            gained = (r.series for r in readings if r.increment and r.value and r.series in kept)
+            self._events = (*self._events, *(Event(series, now) for series in gained))[-MOST_EVENTS:]
+        return {**self._lasting, **values} if self._lasting else values
+
+    def _open(self) -> OpenDevice:
+        opener, found = assigned = self._opener, self._found
+        if self._opened_as != assigned:
+            self._close()
+            if self._opened_as is None or self._opened_as[1].model != found.model:
+                self.device = found
+        if self._reader is None:
+            opener.backend.check(found)
+            self._hand_deadline_to_supervisor()
+            self._reader, self._opened_as = opener.open(found), assigned
+            self.device = self._reader.device
+        return self._reader
+
+    def _hand_deadline_to_supervisor(self) -> None:
+        """A supervisor has deadlines of its own, and finds out which device of its child is at fault."""
+        if self._opener.backend.isolated:
+            self.read_call.timeout = math.inf
+
+    def _tick(self) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._reader:
+                    self._reader.tick()
+            finally:
+                self._lock.release()
+
+    def _close(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader and (failure := attempt(reader.close).failure):
+            problems.add(failure.problem("close"))
+
+    def _failed(self, failure: Failure, now: float, *others: Problem) -> DeviceView:
+        found = others if failure.state.up else (failure.problem(), *others)
+        return DeviceView(
+            self.device, self._backend_name, failure.state, self._lasting, found, now, self._events
+        )

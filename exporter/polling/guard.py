@@ -1,0 +1,51 @@
+"""The one way in which the exporter calls a source."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from exporter import logs
+from exporter.model.outcome import Outcome, attempt
+from exporter.timing import CHECK_SECONDS, Stopwatch
+
+T = TypeVar("T")
+
+
+class GuardedCall(Generic[T]):
+    """A function that may raise anything or never return. It is not called again while a call is out.
+
+    `outcome` is how the last call ended. `overdue` says that the current one has run for `timeout` seconds.
+    `names` identify it in the debug log; the journal logs its problems once, from the snapshot.
+    """
+
+    def __init__(self, function: Callable[[], T], timeout: float = math.inf, **names: str) -> None:
+        self.timeout = timeout
+        self.outcome: Outcome[T] | None = None
+        self.failures = 0
+        self.submitted = False
+        self.stopwatch: Stopwatch | None = None
+        self._function = function
+        self._names = names
+
+    def run(self) -> None:
+        self.stopwatch = Stopwatch()
+        outcome = attempt(self._function)
+        if not outcome.resting:
+            self.outcome = outcome
+        self.stopwatch = None
+        if failure := outcome.failure:
+            self.failures += 1
+            if logs.debugging():
+                logs.debug("a call failed", **self._names, error=failure.message, traceback=failure.traceback)
+
+    def check_deadline(self, period: float = CHECK_SECONDS) -> None:
+        """Called every `period` seconds by the thread that waits for the call."""
+        if stopwatch := self.stopwatch:
+            stopwatch.advance(period)
+
+    @property
+    def overdue(self) -> bool:
+        stopwatch = self.stopwatch
+        return stopwatch is not None and stopwatch.seconds >= self.timeout

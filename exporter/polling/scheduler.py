@@ -1,0 +1,112 @@
+"""Runs guarded calls on threads, and enforces their deadlines.
+
+One thread runs the calls in turn, which is cheapest while they return at once. When it stalls, others start
+and take over the queue; they end when it is empty. A call that never returns costs one thread, once.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+from exporter.polling.guard import GuardedCall
+from exporter.timing import CHECK_SECONDS, Wakeup
+
+STALL_SECONDS = 0.02
+
+Call = GuardedCall[Any]
+
+
+class Scheduler:
+    """All its methods are for one thread, the one that polls."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._work = threading.Condition(self._lock)
+        self._queue_empty = Wakeup()
+        self._queue: deque[Call] = deque()
+        self._running: set[Call] = set()
+        self._threads = 0
+        self._idle_threads = 0
+        self._progress_at = 0.0
+        self._closed = False
+
+    def run(self, calls: Iterable[Call], seconds: float) -> None:
+        """Starts the calls that are not out already. Waits until each is done or overdue, or for `seconds`."""
+        end = time.monotonic() + seconds
+        with self._lock:
+            started = [call for call in calls if not call.submitted]
+            for call in started:
+                call.submitted = True
+            self._queue.extend(started)
+            if self._queue:
+                self._wake_threads(1)
+        while started:
+            pause = self._supervise()
+            started = [call for call in started if call.submitted and not call.overdue]
+            if not started or (left := end - time.monotonic()) <= 0:
+                return
+            self._queue_empty.wait(min(pause or CHECK_SECONDS, left))
+
+    def sleep(self, seconds: float, wakeup: Wakeup) -> bool:
+        """Waits between polls, while deadlines go on running. Returns whether `wakeup` ended the wait."""
+        end = time.monotonic() + seconds
+        while True:
+            pause, left = self._supervise(), end - time.monotonic()
+            if wakeup.wait(min(pause or left, left)):
+                return True
+            if not pause or left <= pause:
+                return False
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._work.notify_all()
+
+    def _supervise(self) -> float | None:
+        """Checks deadlines and helps a stalled queue. Returns how soon to do so again, if there is a need."""
+        with self._lock:
+            for call in self._running:
+                call.check_deadline()
+            if not self._queue:
+                return None if all(call.overdue for call in self._running) else CHECK_SECONDS
+            if time.monotonic() - self._progress_at >= STALL_SECONDS:
+                # Doubling gets past any number of stuck calls in a few steps.
+                self._wake_threads(min(len(self._queue), max(self._threads, 1)))
+            return STALL_SECONDS
+
+    def _wake_threads(self, count: int) -> None:
+        self._progress_at = time.monotonic()
+        self._work.notify(count)
+        for _ in range(count - self._idle_threads):
+            threading.Thread(target=self._run_calls, name="source", daemon=True).start()
+            self._threads += 1
+
+    def _run_calls(self) -> None:
+        call = self._next(None)
+        while call:
+            try:
+                call.run()
+            finally:
+                call = self._next(call)
+
+    def _next(self, done: Call | None) -> Call | None:
+        with self._lock:
+            if done:
+                done.submitted = False
+                self._running.discard(done)
+            while not self._queue:
+                self._queue_empty.set()
+                if self._idle_threads or self._closed:
+                    self._threads -= 1
+                    return None
+                self._idle_threads += 1
+                self._work.wait()
+                self._idle_threads -= 1
+            call = self._queue.popleft()
+            self._running.add(call)
+            self._progress_at = time.monotonic()
+            return call

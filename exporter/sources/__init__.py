@@ -1,0 +1,28 @@
+"""What is read that is not a device. A source's module is imported only when the source is on."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable
+from functools import partial
+
+from exporter.config.schema import Settings
+from exporter.linux.files import Files
+from exporter.sources.protocol import Source
+
+
+def chosen(settings: Settings, root: Files) -> dict[object, Callable[[], Source]]:
+    """How to make each source that is on. A source is kept over a reload if its key stays the same."""
+    sidecar = bool(settings.sidecar.pod)
+    sources = {
+        ("sidecar:SidecarSource", root): sidecar,
+        ("kubelet:KubeletSource", root): settings.workloads.kubelet and not sidecar,
+        ("processes:ProcessSource", root): settings.workloads.processes and not sidecar,
+        ("work:WorkSource", settings.work.directory): bool(settings.work.directory),
+    }
+    return {key: partial(_make, *key) for key, on in sources.items() if on}
+
+
+def _make(name: str, argument: object) -> Source:
+    source: Source = pkgutil.resolve_name(f"exporter.sources.{name}")(argument)
+    return source

@@ -1,0 +1,66 @@
+"""From a process to the pod, container or Slurm job that it belongs to."""
+
+from __future__ import annotations
+
+import pwd
+import re
+from functools import cached_property
+
+from exporter.config.schema import Workloads
+from exporter.linux import cgroup
+from exporter.linux.files import Files
+from exporter.model.allocation import Holder
+from exporter.text import as_label
+
+
+class Owners:
+    """Made anew for each poll, so that nothing is kept of pods that have gone."""
+
+    def __init__(self, root: Files, options: Workloads) -> None:
+        self._root = root
+        self._options = options
+        self._known: dict[str, Holder | None] = {}
+
+    def of(self, pid: str) -> Holder | None:
+        """`None` for a process that has ended, or that lives in a PID namespace that is out of sight."""
+        if pid not in self._known:
+            text = self._root.text(f"proc/{pid}/cgroup", long=True) if pid.isdigit() else None
+            self._known[pid] = self._named(pid, self._group(cgroup.membership(text))) if text else None
+        return self._known[pid]
+
+    def _group(self, member: cgroup.Membership) -> Holder:
+        if member.pod_uid:
+            # Without the kubelet's log folders, the ids are all there is.
+            pod = self._pods.get(member.pod_uid, Holder(pod=member.pod_uid))
+            return self._containers.get(member.container_id, pod._replace(container=member.container_id[:12]))
+        return Holder(container=member.container_id[:12], slurm_job=member.slurm_job)
+
+    def _named(self, pid: str, holder: Holder) -> Holder:
+        # A pod is known by its own names, so that its rows match the kubelet's.
+        if holder.pod or not (self._options.users or self._options.process_names):
+            return holder
+        if self._options.users and (uids := self._root.fields(f"proc/{pid}/status").get("Uid")):
+            holder = holder._replace(user=_user_name(uids.split()[0]))
+        if self._options.process_names and not holder.slurm_job:
+            # Not the command line, which may hold secrets.
+            name = (self._root.read(f"proc/{pid}/comm") or b"").removesuffix(b"\n")
+            holder = holder._replace(process=name.decode(errors="backslashreplace"))
+        return holder
+
+    @cached_property
+    def _pods(self) -> dict[str, Holder]:
+        folders = (as_label(name).split("_") for name in self._root.names("var/log/pods"))
+        return {parts[2]: Holder(parts[0], parts[1]) for parts in folders if len(parts) == 3}
+
+    @cached_property
+    def _containers(self) -> dict[str, Holder]:
+        pattern = re.compile(r"([^_]+)_([^_]+)_(.+)-([0-9a-f]{64})\.log")
+        links = filter(None, map(pattern.fullmatch, map(as_label, self._root.names("var/log/containers"))))
+        return {link[4]: Holder(link[2], link[1], link[3]) for link in links}
+
+
+def _user_name(uid: str) -> str:
+    try:
+        return as_label(pwd.getpwuid(int(uid)).pw_name)
+    except (KeyError, ValueError, OverflowError):
+        return uid

@@ -1,0 +1,147 @@
+"""Which workloads' processes use each device, and how much."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from exporter.config.schema import Settings
+from exporter.linux import fdinfo
+from exporter.linux.files import Files
+from exporter.model import catalogue as m
+from exporter.model.allocation import Holder, Place, Use
+from exporter.model.device import State
+from exporter.model.names import DeviceNames, node_prefixes
+from exporter.model.problems import Collector
+from exporter.model.snapshot import DeviceView, Snapshot
+from exporter.sources.open_files import OpenFiles
+from exporter.sources.owners import Owners
+from exporter.sources.protocol import Result
+from exporter.timing import Span
+
+# The share of one core that the search for open device nodes may use.
+SEARCH_SHARE = 0.004
+# A workload's busy time is remembered for this many polls without a process, such as between job steps.
+GRACE_POLLS = 12
+DRM_NODES = "/dev/dri/"
+_OF_PROCESSES = frozenset((m.PID_HOLDS, m.PID_MEMORY, m.PID_BUSY))
+
+
+class _Load(Struct):
+    """Bytes of memory, and the share of time since the last poll."""
+
+    memory: float | None = None
+    busy: float | None = None
+
+    def add(self, other: _Load) -> None:
+        if other.memory is not None:
+            self.memory = (self.memory or 0) + other.memory
+        if other.busy is not None:
+            self.busy = (self.busy or 0) + other.busy
+
+
+class ProcessSource:
+    name = "processes"
+    least_timeout = 0.0
+
+    def __init__(self, root: Files) -> None:
+        self._root = root
+        self._open_files = OpenFiles(root / "proc")
+        self._clients: dict[tuple[str, int], fdinfo.Client] = {}
+        # Each workload's busy seconds, and the poll in which it was last seen.
+        self._seconds: dict[tuple[Place, Holder], tuple[float, int]] = {}
+        self._span = Span()
+        self._poll = 0
+        self._signs_of_use: object = None
+
+    def read(self, snapshot: Snapshot, settings: Settings) -> Result | None:
+        if not (snapshot.devices and self._root.inode("proc")):
+            return None
+        elapsed = self._span.until(time.monotonic(), snapshot.interval)
+        by_process: defaultdict[tuple[Place, str], _Load] = defaultdict(_Load)
+        # A process that ends, or is not ours to look at, is no problem of the exporter's.
+        with Collector():
+            for place, pid, load in self._from_open_files(snapshot, elapsed):
+                by_process[place, pid].add(load)
+        for view in snapshot.devices:
+            _from_driver(view, by_process)
+        owners = Owners(self._root, settings.workloads)
+        loads: defaultdict[tuple[Place, Holder], _Load] = defaultdict(_Load)
+        for (place, pid), load in by_process.items():
+            if (holder := owners.of(pid)) is not None:
+                loads[place, holder].add(load)
+        self._poll += 1
+        uses = tuple(Use(*key, load.memory, self._count(key, load, elapsed)) for key, load in loads.items())
+        self._seconds = {k: kept for k, kept in self._seconds.items() if kept[1] > self._poll - GRACE_POLLS}
+        return Result(uses=uses)
+
+    def _count(self, key: tuple[Place, Holder], load: _Load, elapsed: float) -> float | None:
+        if load.busy is None and key not in self._seconds:
+            return None
+        seconds = self._seconds.get(key, (0, 0))[0] + min(load.busy or 0, 1) * elapsed
+        self._seconds[key] = seconds, self._poll
+        return seconds
+
+    def _nobody_started(self, searched: list[DeviceView], snapshot: Snapshot) -> bool:
+        """A new process changes its device's memory or utilization, so skip the search while neither does."""
+        signs = [
+            (
+                view.get(m.UTILIZATION),
+                [view.get(sign) for sign in snapshot.vendors[view.device.vendor].signs_of_use],
+            )
+            for view in searched
+            if view.state is State.OK
+        ]
+        before, self._signs_of_use = self._signs_of_use, signs
+        return signs == before and all(busy == 0 and gauges and None not in gauges for busy, gauges in signs)
+
+    def _from_open_files(self, snapshot: Snapshot, elapsed: float) -> Iterator[tuple[Place, str, _Load]]:
+        searched = [
+            view for view in snapshot.devices if not snapshot.vendors[view.device.vendor].lists_processes
+        ]
+        prefixes = node_prefixes(searched, snapshot)
+        if not prefixes:
+            return
+        budget = SEARCH_SHARE * max(snapshot.interval, 5)
+        held = self._open_files.scan(prefixes, budget, unchanged=self._nobody_started(searched, snapshot))
+        before, self._clients = self._clients, {}
+        if not held:
+            return
+        names = DeviceNames(snapshot)
+        # On some drivers, reading fdinfo would resume a suspended card.
+        awake = {view.device.key: view.device for view in searched if view.state is State.OK}
+        by_address = {device.pci_address: key for key, device in awake.items()}
+        for pid, nodes in sorted(held.items()):
+            for fd, node in nodes.items():
+                place = names.find(node)
+                if place is None or place.device not in awake:
+                    continue
+                if not node.startswith(DRM_NODES):
+                    yield place, pid, _Load()
+                    continue
+                client = fdinfo.parse(self._root.text(f"proc/{pid}/fdinfo/{fd}") or "")
+                # A duplicated or inherited descriptor is the same client.
+                if client is None or (key := (client.address, client.id)) in self._clients:
+                    continue
+                self._clients[key] = client
+                busy = client.busy_since(before[key], elapsed) if key in before else None
+                # A container may have the node under another device's name.
+                if by_address.get(client.address, place.device) != place.device:
+                    place = Place(by_address[client.address])
+                # Libraries open every card to see what it is. That is not using it.
+                if client.memory or any(count for count, _ in client.engines.values()):
+                    yield place, pid, _Load(client.memory, busy)
+
+
+def _from_driver(view: DeviceView, by_process: defaultdict[tuple[Place, str], _Load]) -> None:
+    for series, value in view.values.items():
+        if series.metric in _OF_PROCESSES:
+            load = by_process[Place(view.device.key, series.partition), series.labels[0]]
+            if series.metric is m.PID_MEMORY:
+                # The driver's own list and fdinfo count the same buffers.
+                load.memory = max(load.memory or 0, value)
+            elif series.metric is m.PID_BUSY:
+                load.busy = value

@@ -1,0 +1,54 @@
+"""What a backend says about its vendor. It is plain data, so that no stage runs a backend's code."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from exporter.model.metric import Metric
+
+__all__ = ["Peaks", "Vendor"]
+
+
+class Peaks(Struct, frozen=True, kw_only=True):
+    """One model's dense peaks, in TFLOP/s by precision with the usual one first, and its bandwidth in GB/s.
+
+    `match` is a regular expression that is searched for in `Device.model`, in any letter case. Without it,
+    the model must equal `name`. `cores` is in the unit of `Partition.cores`.
+    """
+
+    name: str
+    match: str = ""
+    peak_tflops: dict[str, float] = {}
+    mem_bw_gbs: float | None = None
+    cores: int | None = None
+    source: str = ""
+    note: str = ""
+
+
+class Vendor(Struct, frozen=True, kw_only=True):
+    """Set as `facts` on a backend's class. docs/writing-a-backend.md has an example of each field."""
+
+    # The `vendor` of its devices, and how people write it.
+    name: str
+    display_name: str = ""
+    ceilings: tuple[Peaks, ...] = ()
+
+    # Regular expressions for the scheduler ids and device nodes that are not among a device's own names.
+    # The group `device` is one of those names, and the optional group `partition` is a partition's id.
+    id_forms: tuple[str, ...] = ()
+    # How the paths of its device nodes begin, for nodes that `id_forms` describes.
+    node_prefixes: tuple[str, ...] = ()
+    # The variable in which a container is given partitions that have no device node.
+    partition_variable: str = ""
+    # True if the reader yields `PID_HOLDS`, so that nobody's open files need to be searched.
+    lists_processes: bool = False
+    # Gauges of which one changes whenever a process starts to use an idle device.
+    signs_of_use: tuple[Metric, ...] = ()
+
+    # Files that `capture` masks whole, by name. A device's `uuid` and `serial` are masked wherever they are.
+    identifying_files: tuple[str, ...] = ()
+    # Regular expressions for identifiers within other files, by file name. The first group is masked.
+    identifying_text: dict[str, str] = {}
+
+    # The title and the purpose of each `block` of `BLOCK_BUSY`.
+    blocks: dict[str, tuple[str, str]] = {}

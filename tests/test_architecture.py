@@ -1,0 +1,67 @@
+"""The rules of docs/architecture.md that can be read off the source."""
+
+import ast
+import graphlib
+import re
+import subprocess
+import sys
+
+from exporter.backends import registry
+from tests.support import needs
+from tests.support.running import COMMAND
+
+SOURCE = needs.PROJECT / "exporter"
+MODULES = {".".join(p.relative_to(needs.PROJECT).with_suffix("").parts): p for p in SOURCE.rglob("*.py")}
+VENDORS = sorted(name for name, spec in registry.installed().items() if name != "host")
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                whole = f"{node.module}.{alias.name}"
+                yield whole if whole in MODULES or f"{whole}.__init__" in MODULES else node.module
+
+
+def test_only_a_vendors_own_files_the_catalogue_the_compatibility_tables_and_the_demo_name_it():
+    words = re.compile(rf"(?i)(?<![a-z])(?:{'|'.join(VENDORS)}|amdgpu|nvml|rngd|kfd|i915|mig|xid)(?![a-z])")
+    allowed = (*(f"backends/{name}" for name in VENDORS), "model/catalogue.py", "outputs/compat/", "demo/")
+    files = [p for p in SOURCE.rglob("*.*") if p.suffix != ".pyc"]
+    naming = {str(p.relative_to(SOURCE)) for p in files if words.search(p.read_text())}
+    assert "model/catalogue.py" in naming
+    assert {name for name in naming if not name.startswith(allowed)} == set()
+
+
+def test_no_import_cycle_between_modules_and_none_between_polling_and_isolation():
+    graph = {name: set(imports(path)) for name, path in MODULES.items()}
+    graphlib.TopologicalSorter(graph).prepare()
+    of_isolation = set().union(
+        *(used for name, used in graph.items() if name.startswith("exporter.isolation"))
+    )
+    assert "exporter.backends.adapter" in of_isolation
+    assert not [name for name in of_isolation if name.startswith(("exporter.polling", "exporter.engine"))]
+
+
+def test_stages_import_nothing_that_does_io():
+    used = {name for path in (SOURCE / "stages").glob("*.py") for name in imports(path)}
+    pure = r"__future__|collections.*|typing|msgspec.*|exporter\.(model|stages|config|roofline|timing).*"
+    assert [name for name in used if not re.fullmatch(pure, name)] == []
+
+
+def test_the_demo_trees_that_tests_use_import_nothing_from_the_backends():
+    assert not [name for name in imports(SOURCE / "demo/tree.py") if name.startswith("exporter")]
+
+
+def test_what_is_off_is_not_imported(root, config_file):
+    config = config_file(workloads={"kubelet": False, "processes": False}, backends={"disabled": ["amd"]})
+    command = [COMMAND, "once", "--path.rootfs", root, "--config.file", config]
+    code = "import atexit, runpy, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr)); "
+    code += "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code, *command], capture_output=True, text=True
+    ).stderr.split()
+    assert "exporter.backends.furiosa" in loaded
+    off = r"exporter\.(backends\.amd|demo|sources\.(?!protocol)|stages\.sidecar|outputs\.compat\.|web)|grpclib|pynvml"
+    assert [name for name in loaded if re.match(off, name)] == []
