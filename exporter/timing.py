@@ -42,11 +42,9 @@ class Wakeup:
 class Stopwatch:
     """Counts only the time in which this process ran, so that its own pause is not blamed on a device."""
 
-    __slots__ = ("_checked_at", "seconds")
-
-    def __init__(self) -> None:
+    def __init__(self, began: float | None = None) -> None:
         self.seconds = 0.0
-        self._checked_at = time.monotonic()
+        self.began = self._checked_at = time.monotonic() if began is None else began
 
     def advance(self, period: float = CHECK_SECONDS) -> float:
         """Call it every `period` seconds. Of a longer gap, two periods are counted. Returns the total."""

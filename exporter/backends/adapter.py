@@ -14,8 +14,6 @@ from exporter.model.device import Device, Resting
 from exporter.model.metric import Reading
 from exporter.model.outcome import Failed, Outcome, attempt
 
-SHORTEST_TICK_SECONDS = 0.0005
-
 
 class OpenDevice(Protocol):
     """A reader in this process or in a child."""
@@ -98,22 +96,17 @@ class ReaderAdapter:
         try:
             checks.readings(self._reader.read(), into)
         finally:
-            self._ticks = self._reader if has(self._reader, hooks.Ticks) else None
-            self._update_tick_interval()
+            # A reader may get its `tick_interval` only once it has read.
+            self._ticks = self._ticks or (self._reader if has(self._reader, hooks.Ticks) else None)
+            if self._ticks:
+                self.tick_interval = checks.tick_interval(self._ticks.tick_interval)
         if (given := self._reader.device) is not self._given:
             self.device, self._given = checks.device(given), given
 
     def tick(self) -> None:
         if self._ticks:
             self._ticks.tick()
-            self._update_tick_interval()
 
     def close(self) -> None:
         if has(self._reader, hooks.Closes):
             self._reader.close()
-
-    def _update_tick_interval(self) -> None:
-        seconds = self._ticks.tick_interval if self._ticks else None
-        if seconds and not 0 < seconds < 1e9:
-            raise ValueError(f"tick_interval must be a number of seconds above zero, not {seconds!r}")
-        self.tick_interval = max(float(seconds), SHORTEST_TICK_SECONDS) if seconds else None

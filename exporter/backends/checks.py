@@ -18,6 +18,7 @@ from exporter.vendor import Vendor
 
 # Far beyond any real machine. They stop a generator that never ends.
 MOST_DEVICES, MOST_READINGS = 10_000, 100_000
+SHORTEST_TICK_SECONDS = 0.0005
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.IGNORECASE)
 
 T = TypeVar("T")
@@ -64,16 +65,16 @@ def _fields(given: object, kind: type[S]) -> dict[str, Any]:
 
 def readings(given: Iterable[Reading], into: list[Reading]) -> None:
     """Adds the readings that have a value. Those before an exception stay in `into`."""
-    count = 0
-    for count, reading in enumerate(islice(given, MOST_READINGS + 1), 1):  # noqa: B007
+    rest = iter(given)
+    for reading in islice(rest, MOST_READINGS):
         if not (isinstance(reading, Reading) and type(reading.series) is Series):
             raise TypeError(f"read() must yield readings, not {type(reading).__name__}")
         value = reading.value
-        if type(value) is float or (type(value) is int and -(1 << 63) <= value < 1 << 64):
+        if type(value) is float or (type(value) is int and 0 <= value < 1 << 64):
             into.append(reading)
         elif value is not None:
             into.append(Reading(reading.series, _number(value, reading.series), reading.increment))
-    if count > MOST_READINGS:
+    if next(rest, None) is not None:
         raise ValueError(f"more than the limit of {MOST_READINGS:,} readings")
 
 
@@ -82,6 +83,12 @@ def _number(value: Any, series: Series) -> float:
     if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
         raise TypeError(f"{series.metric.name} must be a number, not {type(value).__name__}")
     return int(value) if isinstance(value, numbers.Integral) and abs(int(value)) < 1 << 63 else float(value)
+
+
+def tick_interval(seconds: float | None) -> float | None:
+    if seconds and not 0 < seconds < 1e9:
+        raise ValueError(f"tick_interval must be a number of seconds above zero, not {seconds!r}")
+    return max(float(seconds), SHORTEST_TICK_SECONDS) if seconds else None
 
 
 def facts(given: Vendor) -> Vendor:

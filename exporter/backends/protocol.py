@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol, TypeGuard, TypeVar
 
 from exporter.model.device import Device
@@ -45,7 +45,7 @@ class Closes(Protocol):
 class Ticks(Protocol):
     @property
     def tick_interval(self) -> float | None:
-        """It is looked at after each reading and each tick, so it may change."""
+        """It is looked at after each reading, so it may change."""
 
     def tick(self) -> None:
         """Called between readings, about every `tick_interval` seconds while that is not `None`."""
@@ -83,7 +83,7 @@ class Checks(Protocol):
 
 def has(thing: object, hook: type[Hook]) -> TypeGuard[Hook]:
     """Unlike `isinstance` in Python 3.12, this also sees the members that a wrapper passes on."""
-    return all(hasattr(thing, name) for name in _members(hook))  # type: ignore[arg-type]
+    return all(map(partial(hasattr, thing), _members(hook)))  # type: ignore[arg-type]
 
 
 @cache

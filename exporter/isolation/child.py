@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from exporter.backends.adapter import BackendAdapter, OpenDevice
@@ -19,6 +20,7 @@ from exporter.model.metric import Reading, Series
 from exporter.model.outcome import Outcome, attempt
 
 PR_SET_PDEATHSIG = 1
+_VALUE, _LAYOUT_ROW = attrgetter("value"), attrgetter("series", "increment")
 
 
 def main() -> None:
@@ -62,8 +64,8 @@ def _answer_polls(reader: OpenDevice, channel: socket.socket) -> None:
         poll = wire.receive(channel, int)
         readings: list[Reading] = []
         reply = _reply(attempt(lambda: reader.read(poll, readings)))  # noqa: B023
-        reply.values = [reading.value or 0 for reading in readings]
-        rows = [(reading.series, bool(reading.increment)) for reading in readings]
+        reply.values = list(map(_VALUE, readings))
+        rows = list(map(_LAYOUT_ROW, readings))
         if rows != layout:
             reply.layout = layout = rows
         if reader.device != device:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import queue
-import select
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -20,8 +20,6 @@ from exporter.timing import CHECK_SECONDS, Stopwatch
 # With -c and the parent's own search path, nothing is imported from the current folder.
 _PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from exporter.isolation.child import main; main()"
 LONGEST_OUTPUT_LINE = 2000
-# For the rest of a message whose first byte has come.
-TRANSFER_SECONDS = 30
 
 
 class ChildFailed(Exception):
@@ -129,20 +127,17 @@ class Channel:
         self.socket = connection
         self.stopwatch: Stopwatch | None = None
         self._timeout = 0.0
-        self._readable = select.poll()
-        self._readable.register(connection, select.POLLIN)
-        connection.settimeout(TRANSFER_SECONDS)
+        # The kernel's timeout, as a `struct timeval`. Python's own costs one more system call each time.
+        connection.setsockopt(
+            socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, round(CHECK_SECONDS * 1e6))
+        )
 
     def ask(self, request: object, timeout: float) -> wire.Reply:
         """Raises `ChildFailed`, and then leaves the stopwatch running."""
-        self._timeout, self.stopwatch = timeout, (stopwatch := Stopwatch())
+        self._timeout, self.stopwatch = timeout, Stopwatch()
         try:
             wire.send(self.socket, request)
-            while not self._readable.poll(1000 * CHECK_SECONDS):
-                # This request may be waiting for a lock that an older one, with a longer timeout, holds.
-                if stopwatch.advance() >= timeout and all(c.overdue for c in self.child.waiting()[:1]):
-                    raise TimeoutError
-            reply = wire.receive(self.socket, wire.Reply)
+            reply = wire.receive(self.socket, wire.Reply, self._check_deadline)
         except (EOFError, OSError) as error:
             raise ChildFailed(hung=isinstance(error, TimeoutError)) from None
         self.stopwatch = None
@@ -152,3 +147,10 @@ class Channel:
     def overdue(self) -> bool:
         stopwatch = self.stopwatch
         return stopwatch is not None and stopwatch.seconds >= self._timeout
+
+    def _check_deadline(self) -> None:
+        if self.stopwatch:
+            self.stopwatch.advance()
+        # This request may be waiting for a lock that an older one, with a longer timeout, holds.
+        if self.overdue and all(oldest.overdue for oldest in self.child.waiting()[:1]):
+            raise TimeoutError

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import socket
 import struct
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -34,7 +35,7 @@ class Reply(Struct):
     """
 
     values: list[int | float] = []
-    layout: list[tuple[Series, bool]] | None = None
+    layout: list[tuple[Series, Any]] | None = None
     problems: tuple[Problem, ...] = ()
     device: Device | None = None
     failure: Failure | None = None
@@ -46,16 +47,17 @@ def send(channel: socket.socket, message: object) -> None:
     channel.sendall(_LENGTH.pack(len(data)) + data, socket.MSG_NOSIGNAL)
 
 
-def receive(channel: socket.socket, kind: type[T]) -> T:
-    """Raises `EOFError` when the other process has gone."""
-    (length,) = _LENGTH.unpack(_exactly(channel, _LENGTH.size))
-    return codec.decode(_exactly(channel, length), kind)
+def receive(channel: socket.socket, kind: type[T], still_waiting: Callable[[], None] = lambda: None) -> T:
+    """Raises `EOFError` when the other process has gone. Calls `still_waiting` whenever the socket times out.
 
-
-def _exactly(channel: socket.socket, count: int) -> bytes:
-    data = b""
-    while len(data) < count:
-        if not (more := channel.recv(count - len(data))):
-            raise EOFError
-        data += more
-    return data
+    Each side sends only when it has been answered or asked, so one message at most is ever on its way.
+    """
+    data = bytearray()
+    while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _LENGTH.unpack_from(data)[0]:
+        try:
+            if not (more := channel.recv(16 << 10)):
+                raise EOFError
+            data += more
+        except BlockingIOError:
+            still_waiting()
+    return codec.decode(bytes(data[_LENGTH.size :]), kind)

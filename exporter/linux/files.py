@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from exporter.model import problems
@@ -22,7 +24,9 @@ _EXHAUSTED = {errno.EMFILE, errno.ENFILE}
 class Node(Protocol):
     """An open device node."""
 
-    def ioctl(self, request: int, argument: bytearray) -> None: ...
+    @property
+    def ioctl(self) -> Callable[[int, bytearray], object]:
+        """Only with a mutable buffer does every Python version release the GIL for the call."""
 
     def close(self) -> None: ...
 
@@ -30,10 +34,7 @@ class Node(Protocol):
 class _OpenNode:
     def __init__(self, path: str) -> None:
         self._fd = os.open(path, os.O_RDONLY)
-
-    def ioctl(self, request: int, argument: bytearray) -> None:
-        # Only with a mutable buffer does every Python version release the GIL for the call.
-        fcntl.ioctl(self._fd, request, argument)
+        self.ioctl = partial(fcntl.ioctl, self._fd)
 
     def close(self) -> None:
         os.close(self._fd)

@@ -43,6 +43,8 @@ class Bus:
         self._vendor_id = vendor_id
         self._drivers = drivers
         self._ignore = ignore
+        self._addresses: list[str] = []
+        self._candidates: list[str] = []
         self._foreign: set[str] = set()
         self._devices: dict[str, Device] = {}
 
@@ -53,9 +55,13 @@ class Bus:
     def discover(self) -> list[Device]:
         # A server has hundreds of PCI functions.
         addresses = self._root.names_in_this_poll(f"{DEVICES}/")
-        self._foreign.intersection_update(addresses)
-        found = (self._current(address) for address in addresses if address not in self._foreign)
-        self._devices = {device.id: device for device in found if device}
+        if addresses != self._addresses:
+            self._foreign.intersection_update(addresses)
+            self._addresses = self._candidates = addresses
+        self._candidates = [address for address in self._candidates if address not in self._foreign]
+        self._devices = {
+            address: device for address in self._candidates if (device := self._current(address))
+        }
         return list(self._devices.values())
 
     def files(self, device: Device) -> Files:

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from exporter.model.device import DeviceError, Resting, State
-from exporter.model.problems import Collector, Problem, describe
+from exporter.model.problems import Problem, current, describe
 from exporter.text import as_label
 
 T = TypeVar("T")
@@ -36,11 +36,10 @@ class Failed(Exception):
         self.failure = failure
 
 
-class Outcome(Struct, Generic[T]):
+class Outcome(Struct, Generic[T], gc=False):
     """`value` is `None` if the function failed, or if it raised `Resting`."""
 
-    began: float
-    duration: float = 0
+    duration: float
     value: T | None = None
     failure: Failure | None = None
     resting: bool = False
@@ -49,17 +48,18 @@ class Outcome(Struct, Generic[T]):
 
 def attempt(function: Callable[[], T]) -> Outcome[T]:
     """Never raises: a plug-in's `sys.exit()` or `CancelledError` must not end the thread that called it."""
-    outcome: Outcome[T] = Outcome(time.monotonic())
-    with Collector() as found:
-        try:
-            outcome.value = function()
-        except Resting:
-            outcome.resting = True
-        except BaseException as error:
-            outcome.failure = as_failure(error)
-    outcome.duration = time.monotonic() - outcome.began
-    outcome.problems = tuple(found.values())
-    return outcome
+    began, outer = time.monotonic(), current.found
+    found: dict[str, Problem] = {}
+    current.found = found
+    value, failure, resting = None, None, False
+    try:
+        value = function()
+    except Resting:
+        resting = True
+    except BaseException as error:
+        failure = as_failure(error)
+    current.found = outer
+    return Outcome(time.monotonic() - began, value, failure, resting, (*found.values(),) if found else ())
 
 
 def as_failure(error: BaseException) -> Failure:

@@ -24,11 +24,13 @@ class Problem(Struct, frozen=True):
     traceback: str = ""
 
 
-class _Thread(threading.local):
+class _CurrentCall(threading.local):
+    """`found` is where this thread's reports go, by place."""
+
     found: dict[str, Problem] | None = None
 
 
-_thread = _Thread()
+current = _CurrentCall()
 
 
 def report(place: str, message: str, fix: str = "", *, denied: bool = False) -> None:
@@ -37,13 +39,13 @@ def report(place: str, message: str, fix: str = "", *, denied: bool = False) -> 
 
 
 def add(problem: Problem) -> None:
-    if _thread.found is not None:
-        _thread.found[problem.place] = problem
+    if current.found is not None:
+        current.found[problem.place] = problem
 
 
 def reported() -> tuple[Problem, ...]:
     """What the current call has reported so far."""
-    return tuple((_thread.found or {}).values())
+    return tuple((current.found or {}).values())
 
 
 class Collector:
@@ -52,12 +54,12 @@ class Collector:
     __slots__ = ("_outer",)
 
     def __enter__(self) -> dict[str, Problem]:
-        self._outer = _thread.found
-        _thread.found = {}
-        return _thread.found
+        self._outer = current.found
+        current.found = {}
+        return current.found
 
     def __exit__(self, *_: object) -> None:
-        _thread.found = self._outer
+        current.found = self._outer
 
 
 def describe(error: BaseException) -> str:

@@ -84,7 +84,9 @@ class Snapshot(Struct, frozen=True):
     simulated: bool = False
 
     def adding(self, node: Values, sources: Iterable[SourceView] = ()) -> Snapshot:
-        return replace(self, node={**self.node, **node}, sources=(*self.sources, *sources))
+        return replace(
+            self, node={**self.node, **node} if node else self.node, sources=(*self.sources, *sources)
+        )
 
     @property
     def expires_at(self) -> float:

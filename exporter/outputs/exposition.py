@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 
 from msgspec import Struct
@@ -19,38 +19,59 @@ _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 _HELP_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n"})
 
 
-class _Line(Struct, gc=False):
-    """A series that is not published has no prefix."""
+class _Family(Struct):
+    """One line for each series, and all of them joined. `text` is `None` after a line has changed."""
 
+    lines: list[str] = []
+    text: str | None = None
+
+
+class _Line(Struct, gc=False):
     prefix: str
+    family: _Family
+    place: int
     value: float | None = None
-    text: str = ""
 
 
 class Encoder:
+    """From one poll to the next, nearly always the same series come in the same order."""
+
     def __init__(self, constant: Mapping[str, str], wanted: Callable[[str], bool]) -> None:
         self._constant = constant
         self._wanted = cache(wanted)
-        self._lines: dict[Labels, dict[Series, _Line]] = {}
+        self._layout: list[tuple[Labels, list[Series]]] = []
+        self._lines: list[_Line] = []
+        self._families: dict[Metric, _Family] = {}
 
     def encode(self, scopes: Iterable[Scope]) -> Families:
         """Each family's sample lines, which are the same in both formats."""
-        lines: defaultdict[Metric, list[str]] = defaultdict(list)
-        kept = {}
+        layout = []
+        numbers: list[float] = []
         for labels, values in scopes:
-            known = self._lines.get(labels, {})
-            # Pods come and go; their lines must not stay behind.
-            if len(known) > 2 * len(values):
-                known = {}
-            kept[labels] = known
-            for series, value in values.items():
-                line = known.get(series) or known.setdefault(series, _Line(self._prefix(labels, series)))
-                if line.prefix:
-                    if line.value != value:
-                        line.value, line.text = value, f"{line.prefix}{value + 0}\n"
-                    lines[series.metric].append(line.text)
-        self._lines = kept
-        return [(metric, "".join(lines[metric])) for metric in sorted(lines, key=lambda metric: metric.name)]
+            layout.append((labels, list(values)))
+            numbers += values.values()
+        if layout != self._layout:
+            self._lay_out(layout)
+        for line, value in zip(self._lines, numbers, strict=True):
+            if line.value != value:
+                line.value, line.family.text = value, None
+                line.family.lines[line.place] = f"{line.prefix}{value + 0}\n"
+        for family in self._families.values():
+            family.text = family.text or "".join(family.lines)
+        return [(metric, family.text or "") for metric, family in self._families.items()]
+
+    def _lay_out(self, layout: list[tuple[Labels, list[Series]]]) -> None:
+        prefixes = dict(zip(_keys(self._layout), (line.prefix for line in self._lines), strict=True))
+        families: defaultdict[Metric, _Family] = defaultdict(_Family)
+        # Lines that are not published go to a family that is never joined.
+        lines, unpublished = [], _Family()
+        for labels, series in _keys(layout):
+            prefix = prefixes.get((labels, series)) or self._prefix(labels, series)
+            family = families[series.metric] if prefix else unpublished
+            lines.append(_Line(prefix, family, len(family.lines)))
+            family.lines.append("")
+        self._layout, self._lines = layout, lines
+        self._families = {metric: families[metric] for metric in sorted(families, key=lambda m: m.name)}
 
     def _prefix(self, labels: Labels, series: Series) -> str:
         metric = series.metric
@@ -60,6 +81,10 @@ class Encoder:
         pairs |= {name: value for name, value in self._constant.items() if value and name not in pairs}
         text = ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in pairs.items())
         return f"{metric.name}{{{text}}} " if text else f"{metric.name} "
+
+
+def _keys(layout: list[tuple[Labels, list[Series]]]) -> Iterator[tuple[Labels, Series]]:
+    return ((labels, series) for labels, of_scope in layout for series in of_scope)
 
 
 def render(families: Families, *, openmetrics: bool) -> bytes:

@@ -85,10 +85,10 @@ class BackendRunner:
             return snapshot
         now = time.monotonic()
         views = [view for runner in self._devices.values() if (view := runner.view(now))]
-        snapshot = snapshot.adding({}, [self._view(views)])
         pending = snapshot.pending or self._pending()
+        snapshot = replace(snapshot, sources=(*snapshot.sources, self._view(views)), pending=pending)
         if not views:
-            return replace(snapshot, pending=pending)
+            return snapshot
         # Of two backends that find the same device, the first has it.
         devices = {view.device.key: view for view in (*views, *snapshot.devices)}
         if node := devices.pop(NODE.key, None):
@@ -100,7 +100,6 @@ class BackendRunner:
             snapshot,
             devices=tuple(devices[key] for key in sorted(devices, key=lambda key: (key[1], key[0]))),
             vendors=vendors | snapshot.vendors,
-            pending=pending,
         )
 
     def ticks(self) -> Iterable[tuple[float, Call]]:
@@ -116,16 +115,16 @@ class BackendRunner:
         try:
             opener = self._build()
             devices = {device.key: device for device in opener.backend.discover()}
-            for name in {device.vendor for device in devices.values()} - self._vendors.keys():
-                self._vendors[name] = self._facts(name, opener.backend)
+            for vendor, _ in devices:
+                if vendor not in self._vendors:
+                    self._vendors[vendor] = self._facts(vendor, opener.backend)
         except BaseException:
             self._backoff.failed()
             raise
         if self._supervisor:
             self._supervisor.keep_only(devices)
-        self._discovery = _Discovery(
-            opener, devices, next((p for p in problems.reported() if p.unread), None)
-        )
+        unread = [problem for problem in problems.reported() if problem.unread]
+        self._discovery = _Discovery(opener, devices, unread[0] if unread else None)
 
     def _build(self) -> Opener:
         spec, timeout = wanted = self._spec, self._settings.poll.timeout
@@ -176,8 +175,9 @@ class BackendRunner:
     def _pending(self) -> bool:
         if self._discovery is None:
             return self._discover_call.outcome is None and not self._discover_call.overdue
-        unassigned = self._discovery.devices.keys() - self._devices.keys()
-        return bool(unassigned) or any(runner.pending for runner in self._devices.values())
+        return not self._discovery.devices.keys() <= self._devices.keys() or any(
+            runner.pending for runner in self._devices.values()
+        )
 
     def _view(self, views: list[DeviceView]) -> SourceView:
         outcome, failure = self._discover_call.outcome, None

@@ -16,7 +16,7 @@ from exporter.model.device import NODE, Device, DeviceError, Resting, State
 from exporter.model.metric import Reading, Values
 from exporter.model.outcome import Failure, as_failure, attempt
 from exporter.model.problems import Problem
-from exporter.model.snapshot import DeviceView, Event, lasting
+from exporter.model.snapshot import DeviceView
 from exporter.polling.guard import GuardedCall
 from exporter.polling.totals import Totals
 from exporter.timing import FRESH_INTERVALS
@@ -24,7 +24,6 @@ from exporter.timing import FRESH_INTERVALS
 HUNG = Failure(
     State.HUNG, "a call to the driver has not returned", "Look in dmesg; the device may need a reset."
 )
-MOST_EVENTS = 32
 
 
 class Opener(Struct, frozen=True, eq=False):
@@ -50,8 +49,6 @@ class DeviceRunner:
         self._backend_name = backend
         self._totals = totals
         self._lock = threading.Lock()
-        self._lasting: Values = {}
-        self._events: tuple[Event, ...] = ()
         self._reader: OpenDevice | None = None
         self._opened_as: tuple[Opener, Device] | None = None
 
@@ -100,7 +97,7 @@ class DeviceRunner:
             return None
         values, read_at, found = outcome.value.values, outcome.value.read_at, outcome.problems
         if now - read_at >= FRESH_INTERVALS * self._settings.poll.interval:
-            values, read_at = self._lasting, now
+            values, read_at = self._totals.lasting, now
         if (
             (tick := self.tick_call.outcome)
             and tick.failure
@@ -108,7 +105,9 @@ class DeviceRunner:
             and self.tick_interval
         ):
             found += (tick.failure.problem("tick"),)
-        return DeviceView(self.device, self._backend_name, State.OK, values, found, read_at, self._events)
+        return DeviceView(
+            self.device, self._backend_name, State.OK, values, found, read_at, self._totals.events
+        )
 
     @property
     def _names(self) -> tuple[str, ...]:
@@ -159,12 +158,7 @@ class DeviceRunner:
             return _Sample(self._count(readings, began), began)
 
     def _count(self, readings: list[Reading], now: float) -> Values:
-        values = self._totals.update(readings, now, self._settings.poll.interval)
-        if kept := lasting(values):
-            self._lasting = {**self._lasting, **kept}
-            gained = (r.series for r in readings if r.increment and r.value and r.series in kept)
-            self._events = (*self._events, *(Event(series, now) for series in gained))[-MOST_EVENTS:]
-        return {**self._lasting, **values} if self._lasting else values
+        return self._totals.update(readings, now, self._settings.poll.interval)
 
     def _open(self) -> OpenDevice:
         opener, found = assigned = self._opener, self._found
@@ -200,5 +194,11 @@ class DeviceRunner:
     def _failed(self, failure: Failure, now: float, *others: Problem) -> DeviceView:
         found = others if failure.state.up else (failure.problem(), *others)
         return DeviceView(
-            self.device, self._backend_name, failure.state, self._lasting, found, now, self._events
+            self.device,
+            self._backend_name,
+            failure.state,
+            self._totals.lasting,
+            found,
+            now,
+            self._totals.events,
         )

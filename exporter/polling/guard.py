@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -25,16 +26,18 @@ class GuardedCall(Generic[T]):
         self.outcome: Outcome[T] | None = None
         self.failures = 0
         self.submitted = False
-        self.stopwatch: Stopwatch | None = None
+        # When the call that is running now began.
+        self.began: float | None = None
+        self._stopwatch = Stopwatch()
         self._function = function
         self._names = names
 
     def run(self) -> None:
-        self.stopwatch = Stopwatch()
+        self.began = time.monotonic()
         outcome = attempt(self._function)
         if not outcome.resting:
             self.outcome = outcome
-        self.stopwatch = None
+        self.began = None
         if failure := outcome.failure:
             self.failures += 1
             if logs.debugging():
@@ -42,10 +45,17 @@ class GuardedCall(Generic[T]):
 
     def check_deadline(self, period: float = CHECK_SECONDS) -> None:
         """Called every `period` seconds by the thread that waits for the call."""
-        if stopwatch := self.stopwatch:
-            stopwatch.advance(period)
+        if (began := self.began) is not None:
+            if self._stopwatch.began != began:
+                self._stopwatch = Stopwatch(began)
+            self._stopwatch.advance(period)
+
+    @property
+    def seconds(self) -> float:
+        """How long the current call had run at the last check."""
+        stopwatch = self._stopwatch
+        return stopwatch.seconds if stopwatch.began == self.began else 0
 
     @property
     def overdue(self) -> bool:
-        stopwatch = self.stopwatch
-        return stopwatch is not None and stopwatch.seconds >= self.timeout
+        return self.began is not None and self.seconds >= self.timeout

@@ -44,12 +44,11 @@ class Scheduler:
             self._queue.extend(started)
             if self._queue:
                 self._wake_threads(1)
-        while started:
+        pause: float | None = STALL_SECONDS
+        while started and (left := end - time.monotonic()) > 0:
+            self._queue_empty.wait(min(pause or CHECK_SECONDS, left))
             pause = self._supervise()
             started = [call for call in started if call.submitted and not call.overdue]
-            if not started or (left := end - time.monotonic()) <= 0:
-                return
-            self._queue_empty.wait(min(pause or CHECK_SECONDS, left))
 
     def sleep(self, seconds: float, wakeup: Wakeup) -> bool:
         """Waits between polls, while deadlines go on running. Returns whether `wakeup` ended the wait."""

@@ -55,9 +55,7 @@ class Ticker:
             for call in calls:
                 call.check_deadline(WATCH_SECONDS)
             before = blocked
-            blocked = {
-                call for call in calls if (watch := call.stopwatch) and watch.seconds > BLOCKED_SECONDS
-            }
+            blocked = {call for call in calls if call.seconds > BLOCKED_SECONDS}
             replace = bool(blocked - before)
 
     def _tick(self) -> None:
@@ -70,7 +68,7 @@ class Ticker:
                     # Jitter of one whole period makes the phase uniform, so no periodic load can alias.
                     due[interval] = now + interval * random.uniform(0.5, 1.5)
                     for call in calls:
-                        if call.stopwatch is None:
+                        if call.began is None:
                             call.run()
             # A long interval must not keep a reader that asks for a short one waiting.
             time.sleep(min(max(min(due.values()) - time.monotonic(), 0), 2 * WATCH_SECONDS))

@@ -19,9 +19,12 @@ from msgspec import Struct
 from exporter.model import catalogue as m
 from exporter.model.metric import Reading, Series, Values
 from exporter.model.problems import report
+from exporter.model.snapshot import Event
 from exporter.timing import Span
 
+MOST_EVENTS = 32
 _TWIN_OF = m.TOTAL_OF | m.RATE_OF
+_DERIVABLE = frozenset((*_TWIN_OF, m.LINK_BYTES))
 
 
 class _Counter(Struct):
@@ -39,6 +42,9 @@ class Totals:
     """
 
     def __init__(self, *, from_zero: bool = False) -> None:
+        # What stays true while the device is down: the values of `lasting` families, and their latest gains.
+        self.lasting: Values = {}
+        self.events: tuple[Event, ...] = ()
         self._from_zero = from_zero
         self._counters: dict[Series, _Counter] = {}
         # Counters summed from a gauge, until the backend gives them itself.
@@ -50,6 +56,7 @@ class Totals:
     def update(self, readings: Iterable[Reading], now: float, interval: float) -> Values:
         """Of two readings of one gauge, the later wins."""
         values: Values = {}
+        derivable = []
         for reading in readings:
             value, series = reading.value, reading.series
             if value is None:
@@ -57,18 +64,29 @@ class Totals:
             metric = series.metric
             if not metric.lowest <= value <= metric.highest:
                 report(metric.name, "the device gave an impossible value")
-            elif metric.counter and (metric.accumulated or reading.increment):
-                values[series] = self._count(series, value, reading.increment)
-            else:
-                values[series] = value
-        if (elapsed := self._span.until(now, interval)) and self._last:
-            for series in [series for series in values if series.metric in _TWIN_OF]:
-                self._derive(series, values, elapsed)
-            last = self._last
-            if gains := [values[s] - last[s] for s in values if s.metric is m.LINK_BYTES and s in last]:
+                continue
+            counted = metric.counter and (metric.accumulated or reading.increment)
+            values[series] = self._count(series, value, reading.increment) if counted else value
+            if metric.lasting:
+                self._note_lasting(reading, values[series], now)
+            if metric in _DERIVABLE:
+                derivable.append(series)
+        if (elapsed := self._span.until(now, interval)) and (last := self._last):
+            gains = []
+            for series in derivable:
+                if series.metric is not m.LINK_BYTES:
+                    self._derive(series, values, elapsed)
+                elif series in last:
+                    gains.append(values[series] - last[series])
+            if gains:
                 values[m.FULLEST_LINK.series()] = max(gains) / elapsed
         self._last = values
-        return values
+        return self.lasting | values if self.lasting else values
+
+    def _note_lasting(self, reading: Reading, value: float, now: float) -> None:
+        self.lasting = {**self.lasting, reading.series: value}
+        if reading.increment and reading.value:
+            self.events = (*self.events, Event(reading.series, now))[-MOST_EVENTS:]
 
     def interrupt(self) -> None:
         """The device was not read, so nothing is known of the time before the next reading."""

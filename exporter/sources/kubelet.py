@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from exporter.config.schema import Settings
 from exporter.linux.files import Files
 from exporter.model.snapshot import Snapshot
@@ -22,7 +20,7 @@ class KubeletSource:
 
     def read(self, snapshot: Snapshot, settings: Settings) -> Result | None:
         socket = settings.workloads.kubelet_socket.lstrip("/")
-        if not (snapshot.devices and self._root.inode(os.path.dirname(socket))):
+        if not (snapshot.devices and self._root.inode(socket.rpartition("/")[0])):
             return None
         # gRPC and protobuf cost several MiB, which a machine without a kubelet is spared.
         from exporter.sources.podresources import list_claims

@@ -64,7 +64,7 @@ class RooflineStage:
             key = Place(view.device.key, partition)
             last = remembered.get(key)
             # Finer evidence, such as a profiler's from the second poll on, is not blended with what came before.
-            if last and now.shares.keys() - last.shares.keys():
+            if last and not now.shares.keys() <= last.shares.keys():
                 last = None
             shares, throttles = now.shares, dict.fromkeys(now.throttles, 1.0)
             if last:

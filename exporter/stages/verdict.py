@@ -13,6 +13,18 @@ STICKINESS = 0.1
 CEILINGS = ("compute", "memory", "transfer")
 # A device at a ceiling meets these limits as a matter of course. Any other reason is a fault in itself.
 ORDINARY_LIMITS = frozenset(("power", "current", "other"))
+# What each family is evidence of.
+_SHOWS = {
+    m.UTILIZATION: "busy",
+    m.GRAPHICS_ACTIVE: "busy",
+    m.PIPE_ACTIVE: "compute",
+    m.MEMORY_BANDWIDTH: "memory",
+    m.MEMORY_BUSY: "memory",
+    m.PCIE_THROUGHPUT: "transfer",
+    m.FULLEST_LINK: "transfer",
+    m.THROTTLED: "throttles",
+}
+_LINK_CAPACITY, _MEMORY_BANDWIDTH = m.LINK_CAPACITY.series(), m.MEMORY_BANDWIDTH.series()
 
 
 class Evidence(Struct, frozen=True):
@@ -47,28 +59,19 @@ def verdict(evidence: Evidence, previous: str = "unknown") -> str:
 
 def gather(values: Values) -> dict[str, Evidence]:
     """The evidence for the whole device, under "", and for each partition."""
-    pcie = _pcie_capacity(values)
-    link = values.get(m.LINK_CAPACITY.series())
-    # A family, the share that it shows, and its value at the ceiling.
-    sources = {
-        m.UTILIZATION: ("busy", 1),
-        m.GRAPHICS_ACTIVE: ("busy", 1),
-        m.PIPE_ACTIVE: ("compute", 1),
-        m.MEMORY_BANDWIDTH if m.MEMORY_BANDWIDTH.series() in values else m.MEMORY_BUSY: ("memory", 1),
-        m.MEMORY_BANDWIDTH: ("memory", 1),
-        m.PCIE_THROUGHPUT: ("transfer", pcie),
-        m.FULLEST_LINK: ("transfer", link),
-    }
+    capacities = {m.PCIE_THROUGHPUT: _pcie_capacity(values), m.FULLEST_LINK: values.get(_LINK_CAPACITY)}
+    # Where the share of the bandwidth is measured, the time that the memory is busy says less.
+    capacities[m.MEMORY_BUSY] = None if _MEMORY_BANDWIDTH in values else 1
     shares: dict[str, dict[str, float]] = {"": {}}
     throttles = set()
-    for series, value in values.items():
-        if source := sources.get(series.metric):
-            name, full = source
-            if full:
-                own = shares.setdefault(series.partition, {})
-                own[name] = max(own.get(name, 0), min(value / full, 1))
-        elif value and series.metric is m.THROTTLED:
-            throttles.add(series.labels[0])
+    for series in [series for series in values if series.metric in _SHOWS]:
+        metric, value = series.metric, values[series]
+        if metric is m.THROTTLED:
+            if value:
+                throttles.add(series.labels[0])
+        elif full := capacities.get(metric, 1):
+            own, name = shares.setdefault(series.partition, {}), _SHOWS[metric]
+            own[name] = max(own.get(name, 0), min(value / full, 1))
     return {partition: Evidence(own, frozenset(throttles)) for partition, own in shares.items()}
 
 

@@ -28,6 +28,8 @@ class WorkloadStage:
     def apply(self, snapshot: Snapshot, config: Config) -> Snapshot:
         if not snapshot.devices:
             return snapshot
+        if not (snapshot.uses or snapshot.claims or self._published):
+            return snapshot.adding(known(m.WORKLOADS_DROPPED(0)))
         uses = {(use.place, use.holder): use for use in snapshot.uses}
         claimed = _claimed(snapshot)
         # A pod that the kubelet has placed on a device is not listed again for its processes.

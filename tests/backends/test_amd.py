@@ -187,3 +187,64 @@ def test_partitions_have_their_own_load_and_ceilings_and_the_power_stands_once(r
     shutil.rmtree(root / "sys/class/kfd")
     kfd_partitions(root, A, 1)
     assert not poll().find("accel_partition_info")
+
+
+def test_every_sysfs_file_is_read(root, stepper):
+    identity = {"unique_id": "abc123", "serial_number": "PCB01", "vbios_version": "113-X"}
+    memory = {"mem_info_gtt_used": 5, "mem_info_gtt_total": 6, "mem_busy_percent": 7, "pcie_replay_count": 8}
+    card = amd_card(root, gc=(10, 3), **identity | memory)
+    tree.write(card, {"current_link_width": 8, "current_link_speed": "2.5 GT/s PCIe"})
+    tree.write(card, {"ras/gpu_vram_bad_pages": "0x1 : 0x1000 : F"})
+    tree.hwmon(
+        card,
+        temp2_label="junction",
+        temp2_input=60_000,
+        temp2_crit=110_000,
+        temp3_label="mem",
+        temp3_input=70_000,
+    )
+    tree.hwmon(
+        card, freq1_label="sclk", freq1_input=500, freq2_label="mclk", freq2_input=96, fan1_input=900, pwm1=51
+    )
+    tree.hwmon(
+        card, in0_label="vddgfx", in0_input=750, in1_label="vddnb", in1_input=900, power1_cap=255_000_000
+    )
+    tree.hwmon(card, in2_label="vddboard", in2_input=54_000)
+    metrics = stepper()()
+    assert metrics.table(
+        "ut", "mem", "amd", "pcie", "temp", "clock", "fan", "volt", "power", "retired", "block"
+    ) == {
+        "utilization_ratio": 0.03,
+        "memory_busy_ratio": 0.07,
+        "block_busy_ratio UMCCH": 0.07,
+        "memory_used_bytes": 1 << 30,
+        "memory_total_bytes": 16 << 30,
+        "amd_gtt_used_bytes": 5,
+        "amd_gtt_total_bytes": 6,
+        "pcie_errors_total replay": 8,
+        "pcie_lanes": 8,
+        "pcie_max_lanes": 16,
+        "pcie_transfers_per_second": 2.5e9,
+        "pcie_max_transfers_per_second": 32e9,
+        "temperature_celsius chip": 50,
+        "temperature_celsius hotspot": 60,
+        "temperature_celsius memory": 70,
+        "temperature_limit_celsius hotspot": 110,
+        "clock_hertz core": 500,
+        "clock_hertz memory": 96,
+        "fan_speed_rpm 1": 900,
+        "fan_duty_ratio 1": 0.2,
+        "voltage_volts core": 0.75,
+        "voltage_volts soc": 0.9,
+        "voltage_volts board": 54,
+        "power_watts": 100,
+        "power_limit_watts": 255,
+        "retired_pages retired": 0,
+        "retired_pages pending": 0,
+        "retired_pages failed": 1,
+    }
+    info = metrics.labels("accel_device_info")
+    assert [info[key] for key in ("uuid", "serial", "firmware_version", "architecture")] == [
+        *identity.values(),
+        "gfx10.3",
+    ]

@@ -1,5 +1,6 @@
 import contextlib
 import re
+import shutil
 import struct
 import subprocess
 import time
@@ -231,3 +232,87 @@ def test_all_ones_is_no_value(version):
         for field in gpu_metrics.decode(struct.pack("<HBB", 4096, *version) + b"\xff" * 4092).fields.values()
         for value in field
     } == {None}
+
+
+def compiled_table(tmp_path, version, fields):
+    """The kernel's own struct, with these fields set and all others unsupported."""
+    assignments = "".join(f"t.{name} = {value}ull;" for name, value in fields.items())
+    body = "struct gpu_metrics_v{}_{} t; memset(&t, 0xff, sizeof t);".format(*version)
+    body += "t.common_header = (struct metrics_table_header){{sizeof t, {}, {}}};".format(*version)
+    return run_c(tmp_path, metrics_declarations(), f"{body} {assignments} fwrite(&t, sizeof t, 1, stdout);")
+
+
+# By version: a field, its raw value, and the series and value that the kernel's comments make of it.
+MEANINGS = {
+    (1, 3): [
+        ("temperature_edge", 41, "temperature_celsius chip", 41),
+        ("temperature_hotspot", 42, "temperature_celsius hotspot", 42),
+        ("temperature_mem", 43, "temperature_celsius memory", 43),
+        ("temperature_vrgfx", 44, "temperature_celsius vr_core", 44),
+        ("temperature_vrsoc", 45, "temperature_celsius vr_soc", 45),
+        ("temperature_vrmem", 46, "temperature_celsius vr_memory", 46),
+        ("average_socket_power", 47, "power_watts", 47),
+        ("average_umc_activity", 48, "memory_busy_ratio", 0.48),
+        ("average_mm_activity", 49, "video_busy_ratio codec", 0.49),
+        ("pcie_link_width", 4, "pcie_lanes", 4),
+        ("pcie_link_speed", 160, "pcie_transfers_per_second", 16e9),
+    ],
+    (1, 5): [
+        ("curr_socket_power", 600, "power_watts", 600),
+        ("energy_accumulator", 7 << 16, "energy_joules_total", 7),
+        ("vcn_activity[0]", 10, "video_busy_ratio codec", 0.1),
+        ("jpeg_activity[0]", 20, "video_busy_ratio jpeg", 0.2),
+        ("pcie_replay_count_acc", 1, "pcie_errors_total replay", 1),
+        ("pcie_replay_rover_count_acc", 2, "pcie_errors_total replay_rollover", 2),
+        ("pcie_l0_to_recov_count_acc", 3, "pcie_errors_total recovery", 3),
+        ("pcie_nak_sent_count_acc", 4, "pcie_errors_total nak_sent", 4),
+        ("pcie_nak_rcvd_count_acc", 5, "pcie_errors_total nak_received", 5),
+        ("pcie_bandwidth_inst", 8, "pcie_throughput_bytes_per_second both", 1e6),
+        ("xgmi_link_width", 16, "link_capacity_bytes_per_second", 64e9),
+        ("xgmi_link_speed", 32, "link_capacity_bytes_per_second", 64e9),
+        ("xgmi_read_data_acc[1]", 2, "link_bytes_total rx xgmi1", 2048),
+        ("xgmi_write_data_acc[1]", 3, "link_bytes_total tx xgmi1", 3072),
+    ],
+    (1, 8): [("xcp_stats[0].jpeg_busy[39]", 30, "video_busy_ratio jpeg", 0.3)],
+    (2, 2): [
+        ("temperature_gfx", 4150, "temperature_celsius chip", 41.5),
+        ("temperature_soc", 4250, "temperature_celsius soc", 42.5),
+        ("average_mm_activity", 2500, "video_busy_ratio codec", 0.25),
+    ],
+    (2, 1): [("throttle_status", 2, "throttled other", 1)],
+    (3, 0): [("average_vcn_activity", 2500, "video_busy_ratio codec", 0.25)],
+}
+
+
+@pytest.mark.parametrize("version", MEANINGS, ids=str)
+def test_every_field_of_the_kernels_struct_has_its_meaning(root, stepper, tmp_path, version):
+    table = compiled_table(tmp_path, version, {field: raw for field, raw, *_ in MEANINGS[version]})
+    shutil.rmtree(amd_card(root, gpu_metrics=table) / "hwmon")
+    assert stepper()().table("").items() >= {(series, value) for *_, series, value in MEANINGS[version]}
+
+
+RESIDENCIES = {
+    (1, 6): {
+        "ppt": "power",
+        "socket_thm": "thermal",
+        "vr_thm": "thermal",
+        "hbm_thm": "thermal",
+        "prochot": "hardware",
+    },
+    (3, 0): dict.fromkeys(("spl", "fppt", "sppt"), "power")
+    | {"thm_gfx": "thermal", "thm_soc": "thermal", "prochot": "hardware", "thm_core": None},
+}
+
+
+@pytest.mark.parametrize("version", RESIDENCIES, ids=str)
+def test_every_residency_counter_has_its_reason(root, stepper, tmp_path, version):
+    form = "{}_residency_acc" if version == (1, 6) else "throttle_residency_{}"
+    fields = {form.format(name): 0 for name in RESIDENCIES[version]}
+    card, poll = amd_card(root, gpu_metrics=compiled_table(tmp_path, version, fields)), stepper()
+    poll()
+    for name, reason in RESIDENCIES[version].items():
+        fields[form.format(name)] = 5
+        tree.write(card, {"gpu_metrics": compiled_table(tmp_path, version, fields)})
+        assert [why for why, on in poll().by("reason", "accel_throttled").items() if on] == [reason] * bool(
+            reason
+        )

@@ -225,3 +225,49 @@ def test_no_content_of_any_file_takes_the_device_down(npu, stepper):
         assert all(0 <= ratio <= 1 for ratio in metrics.by("pe", "accel_pe_utilization_ratio").values())
 
     check()
+
+
+# The bits of `throttle_reason`, from 0, as furiosa-smi 2026.4 names them. The first is idleness.
+BITS = None, "thermal", "power", "clock_limit", "hardware", "bus", "power", "governor", "other"
+
+
+def test_every_file_of_the_driver_is_read(npu, stepper):
+    npu.allocate({range(2): 3 * GIB})
+    npu.count(1, 1000, 250)
+    tree.write(
+        npu.mgmt, {"npu_clocks": "\n".join(f"{n + 1}00000000" for n in range(8)), "device_type": "RNGD-S"}
+    )
+    poll = stepper()
+    metrics = poll()
+    assert metrics.table("temp", "power", "memory", "clock", "furiosa", "pcie") == {
+        "temperature_celsius chip": 35,
+        "temperature_celsius ambient": 31,
+        "power_watts": 40,
+        "power_limit_watts": 180,
+        "memory_used_bytes": 3 * GIB,
+        "memory_total_bytes": 48 * GIB - GIB // 2,
+        "clock_hertz core": 800e6,
+        "furiosa_governor_info performance": 1,
+        "pcie_lanes": 16,
+        "pcie_max_lanes": 16,
+        "pcie_transfers_per_second": 32e9,
+        "pcie_max_transfers_per_second": 32e9,
+    }
+    names = "clock_hertz", "cycles_total", "busy_cycles_total", "occupied"
+    assert [metrics(f"accel_pe_{name}", pe="1") for name in names] == [200e6, 1000, 250, 1]
+    info = metrics.labels("accel_device_info")
+    assert [
+        info[key] for key in ("model", "architecture", "uuid", "serial", "driver_version", "firmware_version")
+    ] == [
+        "RNGD-S",
+        "rngd",
+        npu.uuid,
+        "DEMO000000000",
+        "2026.4.0+0000000",
+        "2026.2.0+0000000",
+    ]
+    for bit, reason in enumerate(BITS):
+        npu.sense(50, 100, 1 << bit)
+        assert [why for why, on in poll().by("reason", "accel_throttled").items() if on] == [reason] * bool(
+            reason
+        )

@@ -52,3 +52,42 @@ def test_the_host_is_read_under_the_root_and_iowait_never_falls(root, stepper):
     metrics = poll()
     assert metrics.by("mode", "accel_host_cpu_seconds_total").items() >= {("user", 2), ("iowait", 3)}
     assert metrics("accel_host_memory_total_bytes") is None
+
+
+# From intel_gt_sysfs_pm.c and xe_gt_throttle.c.
+THROTTLES = {"pl1": "power", "pl2": "power", "pl4": "power", "vr_tdc": "current"}
+THROTTLES |= dict.fromkeys(("thermal", "prochot", "ratl", "vr_thermalert"), "thermal")
+
+
+@pytest.mark.parametrize(
+    ("driver", "clock", "throttle"),
+    [
+        ("i915", "drm/card3/gt_act_freq_mhz", "drm/card3/gt/gt0/throttle_reason_"),
+        ("xe", "tile0/gt0/freq0/act_freq", "tile0/gt0/freq0/throttle/reason_"),
+    ],
+)
+def test_every_file_of_each_driver_is_read(root, stepper, driver, clock, throttle):
+    card = tree.pci_device(root, "0000:03:00.0", 0x8086, 0x56A5, driver, 0x030000)
+    tree.drm_nodes(root, card, 3)
+    tree.hwmon(card, temp2_label="pkg", temp2_input=41_000, temp3_label="vram", temp3_input=42_000)
+    tree.write(card, {clock: 2450})
+    poll = stepper()
+    for name, reason in THROTTLES.items():
+        tree.write(card, {throttle + other: int(other == name) for other in THROTTLES})
+        assert (
+            poll().table("clock", "temp", "throttled").items()
+            >= {
+                "clock_hertz core": 2450e6,
+                "temperature_celsius chip": 41,
+                "temperature_celsius memory": 42,
+                **{f"throttled {why}": int(why == reason) for why in THROTTLES.values()},
+            }.items()
+        )
+
+
+def test_every_column_of_the_hosts_cpu_line_is_read(root, stepper):
+    tree.write(root, {"proc/stat": "cpu  100 200 300 400 500 600 700 800 900 0\ncpu0 1 1 1 1 1 1 1 1 1 0"})
+    modes = ["user", "nice", "system", "idle", "iowait", "irq", "softirq", "steal"]
+    assert stepper()().by("mode", "accel_host_cpu_seconds_total") == dict(
+        zip(modes, range(1, 9), strict=True)
+    )

@@ -113,3 +113,50 @@ def test_a_tick_that_hangs_stops_only_its_own_devices_ticks(root, stepper):
     metrics = poll()
     assert (metrics.state(A), metrics("accel_pcie_bytes_total", device=B, direction="rx")) == ("hung", 32_000)
     release()
+
+
+# From tt-kmd's docs/sysfs-attributes.md. What the PCIe tile sends into the NoC came from the host.
+DIRECTIONS = {
+    "mst_nonposted_wr_data_word_sent": "rx",
+    "mst_posted_wr_data_word_sent": "rx",
+    "slv_rd_data_word_sent": "rx",
+    "mst_rd_data_word_received": "tx",
+    "slv_nonposted_wr_data_word_received": "tx",
+    "slv_posted_wr_data_word_received": "tx",
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "architecture", "flit"), [("n150", "wormhole", 32), ("p150a", "blackhole", 64)]
+)
+def test_every_file_of_the_driver_is_read(root, stepper, model, architecture, flit):
+    card = tree.Tenstorrent(root, 2, A, model)
+    tree.write(
+        card.own,
+        {"tt_serial": "0100014511708037", "tt_asic_id": "00AB", "tt_aiclk": 800, "tt_therm_trip_count": 4},
+    )
+    tree.process(root, 7, slurm_job=1)
+    tree.write(root, {"proc/driver/tenstorrent/2/pids": 7})
+    poll = stepper()
+    poll()
+    files = [(name + noc, way) for name, way in DIRECTIONS.items() for noc in "01"]
+    tree.write(card.own / "pcie_perf_counters", {name: 1 << bit for bit, (name, _) in enumerate(files)})
+    metrics = poll()
+    assert metrics.table(
+        "pcie_bytes", "clock", "temp", "voltage", "current", "tenstorrent", "allocation"
+    ) == {
+        "pcie_bytes_total rx": 0b000000111111 * flit,
+        "pcie_bytes_total tx": 0b111111000000 * flit,
+        "clock_hertz core": 800e6,
+        "clock_hertz axi": 900e6,
+        "clock_hertz arc": 540e6,
+        "temperature_celsius chip": 45,
+        "temperature_limit_celsius chip": 90,
+        "voltage_volts core": 0.8,
+        "current_amperes core": 50,
+        "tenstorrent_thermal_trips_total": 4,
+        "allocation_info 1": 1,
+    }
+    info, (view,) = metrics.labels("accel_device_info"), poll.snapshot.devices
+    assert (info["serial"], info["uuid"], info["architecture"]) == ("0100014511708037", "00AB", architecture)
+    assert view.device.aliases == ("/dev/tenstorrent/2",)

@@ -51,3 +51,16 @@ class Metrics:
         """The names of a device's series, apart from its identity and state."""
         names = {sample.name for sample in self.samples if sample.labels.get("device") == device}
         return names - {"accel_device_info", "accel_device_state", "accel_device_up", "accel_partition_info"}
+
+    def table(self, *families):
+        """The whole device's samples of these families, as `"name label label": value` without `accel_`."""
+        return {
+            " ".join(
+                (
+                    s.name.removeprefix("accel_"),
+                    *(v for k, v in s.labels.items() if k not in ("vendor", "device")),
+                )
+            ): s.value
+            for s in self.samples
+            if s.name.removeprefix("accel_").startswith(families) and "partition" not in s.labels
+        }

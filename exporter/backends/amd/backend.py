@@ -74,7 +74,8 @@ class AmdBackend:
         return [gpus[device.id].describe(device) if device.id in gpus else device for device in devices]
 
     def begin_poll(self) -> None:
-        self._processes.list()
+        if self._topology.has_gpus:
+            self._processes.list()
 
     def open(self, device: Device) -> AmdReader:
         files = self._bus.files(device)

@@ -23,6 +23,7 @@ TEMPERATURES = {
     "temperature_vrsoc": "vr_soc",
     "temperature_vrmem": "vr_memory",
 }
+_TEMPERATURE_SERIES = {field: m.TEMPERATURE.series(sensor) for field, sensor in TEMPERATURES.items()}
 PCIE_ERRORS = {
     "pcie_replay_count_acc": "replay",
     "pcie_replay_rover_count_acc": "replay_rollover",
@@ -90,10 +91,10 @@ class FirmwareTable:
     def _sensors(self, table: Table) -> Iterator[Reading]:
         # APUs count degrees and percentages in hundredths.
         per_unit = 1 if table.version < (2, 0) else 100
-        for field, sensor in TEMPERATURES.items():
+        for field, series in _TEMPERATURE_SERIES.items():
             # Firmware leaves 0 for a sensor that the board does not have.
-            if degrees := table.one(field):
-                yield m.TEMPERATURE(scaled(degrees, 1, per_unit), sensor)
+            if field in table.fields and (degrees := table.one(field)):
+                yield Reading(series, degrees if per_unit == 1 else degrees / per_unit)
         yield m.POWER(table.one("curr_socket_power") or table.one("average_socket_power") or None)
         # The unit is documented from 1.4 on. Before that, only MI200 has a counter wide enough to trust.
         if table.version >= (1, 4) or self._wide_energy:

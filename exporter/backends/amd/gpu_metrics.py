@@ -7,12 +7,15 @@ the structs in the kernel's `kgd_pp_interface.h`, as a C compiler lays them out.
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from functools import cache
 
 from msgspec import Struct
 
 Layout = dict[str, tuple[int, str]]
 Field = tuple[int | None, ...]
+# A field's name, what unpacks it, its offset, and the value that means "not supported".
+Unpacker = tuple[str, Callable[[bytes, int], Field], int, int]
 
 
 class Table(Struct, frozen=True):
@@ -177,13 +180,12 @@ def decode(data: bytes) -> Table:
         if size > len(data):
             raise struct.error
         data = data[:size]
+        layout = _unpackers(version) if version in LAYOUTS else _compile(_attribute_layout(data))
         fields = {}
-        for name, (offset, code) in (LAYOUTS.get(version) or _attribute_layout(data)).items():
-            packing, unsupported = _packing(code)
-            values = packing.unpack_from(data, offset)
-            fields[name] = (
-                tuple(None if v == unsupported else v for v in values) if unsupported in values else values
-            )
+        for name, unpack, offset, unsupported in layout:
+            values = fields[name] = unpack(data, offset)
+            if unsupported in values:
+                fields[name] = tuple([None if value == unsupported else value for value in values])
     except struct.error:
         raise ValueError("the table is cut short") from None
     return Table(version, fields)
@@ -201,6 +203,17 @@ def _attribute_layout(data: bytes) -> Layout:
             layout[ATTRIBUTES[attribute]] = offset + 8, code
         offset += 8 + struct.calcsize(code)
     return layout
+
+
+@cache
+def _unpackers(version: tuple[int, int]) -> list[Unpacker]:
+    return _compile(LAYOUTS[version])
+
+
+def _compile(layout: Layout) -> list[Unpacker]:
+    return [
+        (name, _packing(code)[0].unpack_from, at, _packing(code)[1]) for name, (at, code) in layout.items()
+    ]
 
 
 @cache

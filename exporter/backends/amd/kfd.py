@@ -89,12 +89,17 @@ class Topology:
         self._stamp: object = None
         self._gpus: dict[str, Gpu] = {}
 
+    @property
+    def has_gpus(self) -> bool:
+        return bool(self._gpus)
+
     def known(self, address: str) -> Gpu | None:
         return self._gpus.get(address)
 
     def gpus(self) -> dict[str, Gpu]:
-        names = self._files.names("nodes")
-        stamp = names, names and self._files.text("generation_id"), self._files.inode("nodes")
+        inode = self._files.inode("nodes")
+        names = self._files.names("nodes") if inode else []
+        stamp = names, names and self._files.text("generation_id"), inode
         if stamp != self._stamp:
             self._gpus, self._stamp = self._read(names), stamp
         return self._gpus

@@ -74,7 +74,7 @@ class AmdReader:
         yield from self._link.limits if self._table.has_link else self._link.read()
         yield from table
         sensors = self._sensors.read()
-        if not any(reading.series == CHIP for reading in sensors):
+        if CHIP not in [reading.series for reading in sensors]:
             yield from _hotspot_as_chip([*table, *sensors])
         yield from sensors
         memory_busy = self._files.percent("mem_busy_percent")

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import time
+from array import array
 from collections import Counter
 from collections.abc import Collection, Iterator
+from functools import reduce
+from operator import or_
 
 from exporter.backends.amd import blocks, ioctl
 from exporter.linux.files import Files, Node
@@ -46,10 +49,9 @@ class Sampler:
         self._above = above
         self._node: Node | None = None
         self._masks: dict[str, int] = {}
-        self._status2 = ioctl.registers(ioctl.GRBM_STATUS2, 1)
-        self._status = ioctl.registers(ioctl.GRBM_STATUS, 1)
-        self._more_engines: ioctl.Query | None = None
-        self._words: list[int] = []
+        self._queries: list[ioctl.Query] = []
+        self._answers: list[array[int]] = []
+        self._samples: list[bytes] = []
         self._failures = 0
         self._failure = ""
         self._since = 0.0
@@ -75,42 +77,40 @@ class Sampler:
         if node is None:
             return
         try:
-            status, *engines = self._status.ask(node)
-            (status2,) = self._status2.ask(node)
-            if self._more_engines:
-                engines += self._more_engines.ask(node)
-            if status == ALL_ONES:
-                raise OSError("the card does not answer")
+            for query in self._queries:
+                node.ioctl(ioctl.REQUEST, query.packed)
         except OSError as error:
             self._failures += 1
             self._failure = describe(error)
             return
-        any_engine = 0
-        for engine in engines:
-            any_engine |= engine
-        self._words.append(status | status2 << blocks.STATUS2 | any_engine << blocks.ENGINE)
+        # Many samples are alike, so they are taken apart only once, at the poll.
+        self._samples.append(b"".join(self._answers))
 
     def stop(self) -> None:
         node, self._node, self.interval = self._node, None, None
-        self._words, self._failures = [], 0
+        self._samples, self._failures = [], 0
         if node:
             node.close()
 
     def _drain(self) -> Iterator[Reading]:
-        taken, failures = len(self._words), self._failures
-        if not taken + failures:
+        tried = len(self._samples) + self._failures
+        if not tried:
             return
         now = time.monotonic()
-        words, elapsed = Counter(self._words).items(), now - self._since
-        self._words, self._failures, self._since = [], 0, now
+        words = [
+            (word, n) for sample, n in Counter(self._samples).items() if (word := _word(sample)) is not None
+        ]
+        taken, elapsed = sum(count for _, count in words), now - self._since
+        why = self._failure if self._failures else "the card does not answer"
+        self._samples, self._failures, self._since = [], 0, now
         if not taken:
-            report(self._root.path + self._path, f"perf blocks cannot be sampled: {self._failure}")
+            report(self._root.path + self._path, f"perf blocks cannot be sampled: {why}")
             self.stop()
             return
         for block, mask in self._masks.items():
             hits = sum(count for word, count in words if word & mask)
             yield m.BLOCK_BUSY(hits / taken, block)
-            yield m.BLOCK_BUSY_SECONDS.add(elapsed * hits / (taken + failures), block)
+            yield m.BLOCK_BUSY_SECONDS.add(elapsed * hits / tried, block)
 
     def _start(self) -> None:
         try:
@@ -130,9 +130,21 @@ class Sampler:
             return
         # A call fails whole if one register is not on the kernel's list, which ends at four engines.
         engines = min(facts[ioctl.SHADER_ENGINES], blocks.READABLE_ENGINES.get(generation, 4))
-        self._status = ioctl.registers(ioctl.GRBM_STATUS, 1 + min(engines, 2))
-        self._more_engines = ioctl.registers(ioctl.GRBM_STATUS_SE2, engines - 2) if engines > 2 else None
+        runs = {
+            ioctl.GRBM_STATUS2: 1,
+            ioctl.GRBM_STATUS: 1 + min(engines, 2),
+            ioctl.GRBM_STATUS_SE2: engines - 2,
+        }
+        self._queries = [ioctl.registers(first, count) for first, count in runs.items() if count > 0]
+        self._answers = [query.answer for query in self._queries]
         self.interval, self._since = 1 / self._rate, time.monotonic()
 
     def _refused(self, why: str) -> None:
         report(self._root.path + self._path, f"perf blocks are not sampled, as the render node {why}", FIX)
+
+
+def _word(sample: bytes) -> int | None:
+    """The registers in the layout of `blocks.masks`. `None` if the card did not answer."""
+    status2, status, *engines = array("I", sample)
+    any_engine: int = reduce(or_, engines, 0)
+    return None if status == ALL_ONES else status | status2 << blocks.STATUS2 | any_engine << blocks.ENGINE
