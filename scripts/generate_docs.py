@@ -1,18 +1,19 @@
 """Rewrites the parts of docs/ that come from the code: python scripts/generate_docs.py [--check]"""
 
-import inspect
 import re
 import sys
 from itertools import groupby
 from pathlib import Path
 
-from exporter.backends import intel, registry
+from exporter.backends import registry
 from exporter.backends.amd import blocks
 from exporter.config import loader
 from exporter.model import catalogue
+from exporter.model.metric import BY_NAME, Metric
 from exporter.outputs.compat import dcgm, furiosa
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
+EXAMPLE_BACKEND = DOCS.parent / "tests/example_backend/bolt_backend.py"
 MARKED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -34,6 +35,18 @@ def families():
         ]
         sections.append(f"## {title}\n\n{table(['Family', 'Labels', 'Meaning', *vendors], rows)}")
     return "\n".join(sections)
+
+
+def constants():
+    """The families that a backend gives. The engine and the stages make the rest."""
+    sections = "Activity", "Memory", "Heat, power and clocks", "Links", "Errors"
+    given = [metric for title in sections for metric in catalogue.SECTIONS[title]]
+    rows = (
+        (code(name), code(*m.labels), m.unit, m.help if m.internal else code(m.name))
+        for name, m in vars(catalogue).items()
+        if isinstance(m, Metric) and (m in given or name.startswith("PID_"))
+    )
+    return table(["Constant", "Labels", "Unit", "Family"], rows)
 
 
 def throttle_reasons():
@@ -126,7 +139,9 @@ PARTS = {
     "dcgm": lambda: aliases(dcgm.DCGM),
     "furiosa": lambda: aliases(furiosa.FURIOSA_DEVICE, furiosa.FURIOSA_CORE),
     "peaks": peaks,
-    "intel": lambda: f"```python\n{inspect.getsource(intel)}```\n",
+    "example_backend": lambda: f"```python\n{EXAMPLE_BACKEND.read_text()}```\n",
+    "constants": constants,
+    "accumulated": lambda: "".join(f"- {code(m.name)}\n" for m in BY_NAME.values() if m.accumulated),
 }
 
 for page in DOCS.glob("*.md"):
