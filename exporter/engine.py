@@ -104,7 +104,11 @@ class Engine:
         self._root.begin_poll()
         for step in Step:
             left = began + budget - time.monotonic()
-            limits = {Step.DISCOVER: budget / 2, Step.READ_OTHERS: min(left, OTHERS_SECONDS)}
+            limits = {
+                Step.DISCOVER: budget / 2,
+                Step.LIST: left / 2,
+                Step.READ_OTHERS: min(left, OTHERS_SECONDS),
+            }
             calls = [call for source in self.sources for call in source.calls(step, snapshot)]
             self._scheduler.run(calls, math.inf if wait_for_all else limits.get(step, left))
             for source in self.sources:

@@ -13,11 +13,13 @@ class Peaks(Struct, frozen=True, kw_only=True):
     """One model's dense peaks, in TFLOP/s by precision with the usual one first, and its bandwidth in GB/s.
 
     `match` is a regular expression that is searched for in `Device.model`, in any letter case. Without it,
-    the model must equal `name`. `cores` is in the unit of `Partition.cores`.
+    the model must equal `name`. Failing that, a device is looked for in `pci_ids`, such as `1002:74a1`.
+    `cores` is in the unit of `Device.cores` and `Partition.cores`. An entry without figures gives no ceilings.
     """
 
     name: str
     match: str = ""
+    pci_ids: tuple[str, ...] = ()
     peak_tflops: dict[str, float] = {}
     mem_bw_gbs: float | None = None
     cores: int | None = None
@@ -35,7 +37,11 @@ class Vendor(Struct, frozen=True, kw_only=True):
 
     # Regular expressions for the scheduler ids and device nodes that are not among a device's own names.
     # The group `device` is one of those names, and the optional group `partition` is a partition's id.
-    id_forms: tuple[str, ...] = ()
+    # Where the name is spelled differently, give a pair: the expression, and a template such as `card\1`.
+    id_forms: tuple[str | tuple[str, str], ...] = ()
+    # A regular expression for its Kubernetes resources and DRA drivers. An id of theirs that matches no
+    # device is reported.
+    resources: str = ""
     # How the paths of its device nodes begin, for nodes that `id_forms` describes.
     node_prefixes: tuple[str, ...] = ()
     # The variable in which a container is given partitions that have no device node.

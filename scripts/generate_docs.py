@@ -115,13 +115,13 @@ def aliases(*tables):
 
 
 def peaks():
-    known = [peaks for vendor in registry.installed_facts() for peaks in vendor.ceilings]
+    known = [peaks for vendor in registry.installed_facts() for peaks in vendor.ceilings if peaks.peak_tflops]
     sources = {text: number for number, text in enumerate(dict.fromkeys(p.source for p in known), 1)}
     rows = [
         (
             p.name + f" ({p.note})" * bool(p.note),
             ", ".join(f"{k} {v:g}" for k, v in p.peak_tflops.items()),
-            f"{p.mem_bw_gbs:g}",
+            f"{p.mem_bw_gbs:g}" if p.mem_bw_gbs else "",
             p.cores or "",
             sources[p.source],
         )

@@ -40,6 +40,13 @@ groups:
           summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} had an uncorrected ECC error."
           runbook_url: docs/runbook.md#acceleratoruncorrectedecc
 
+      - alert: AcceleratorDeferredEcc
+        expr: increase(accel_ecc_errors_total{type="deferred"}[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} found corrupted memory that nothing has used yet."
+          runbook_url: docs/runbook.md#acceleratordeferredecc
+
       # A code's series starts at 1, which increase() does not see.
       - alert: AcceleratorFatalXid
         expr: |

@@ -32,6 +32,7 @@ class OpenDevice(Protocol):
 class BackendAdapter:
     def __init__(self, backend: Backend) -> None:
         self.isolated = has(backend, hooks.Isolated) and bool(backend.isolated)
+        self.lists = self.isolated and has(backend, hooks.Lists)
         self.facts = facts_of(backend)
         self._backend = backend
         self._begin_poll = backend.begin_poll if has(backend, hooks.BeginsPolls) else None
@@ -54,6 +55,13 @@ class BackendAdapter:
     def check(self, device: Device) -> None:
         if self.isolated and has(self._backend, hooks.Checks):
             self._backend.check(device)
+
+    def should_list(self, found: list[Device]) -> bool:
+        return has(self._backend, hooks.Lists) and bool(self._backend.should_list(found))
+
+    def list_devices(self, found: list[Device]) -> list[Device]:
+        given = self._backend.list_devices(found) if has(self._backend, hooks.Lists) else ()
+        return [checks.device(device) for device in checks.at_most(checks.MOST_DEVICES, given, "devices")]
 
     def start(self) -> None:
         if has(self._backend, hooks.Starts):

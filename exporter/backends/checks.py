@@ -94,8 +94,11 @@ def tick_interval(seconds: float | None) -> float | None:
 def facts(given: Vendor) -> Vendor:
     vendor = codec.decode(codec.encode(given), Vendor)
     for form in vendor.id_forms:
-        if "device" not in re.compile(form).groupindex:
+        if not isinstance(form, str):
+            re.sub(form[0], form[1], "")
+        elif "device" not in re.compile(form).groupindex:
             raise ValueError(f"Vendor.id_forms: {form!r} has no group named device")
+    re.compile(vendor.resources)
     for pattern in vendor.identifying_text.values():
         if not re.compile(pattern).groups:
             raise ValueError(f"Vendor.identifying_text: {pattern!r} has no group")

@@ -39,6 +39,7 @@ class FuriosaBackend:
         name="furiosa",
         display_name="FuriosaAI",
         ceilings=CEILINGS,
+        resources=r"furiosa\.ai/.*",
         id_forms=(rf"(?P<device>.+)_cores_{PE_RANGE}", rf"/dev/rngd/(?P<device>npu\d+)pe{PE_RANGE}"),
         node_prefixes=("/dev/rngd/npu",),
         identifying_files=("device_uuid", "device_sn"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from typing import Any, Protocol, TypeGuard, TypeVar
 
@@ -66,7 +66,7 @@ class BeginsPolls(Protocol):
 
 
 class Isolated(Protocol):
-    """With `isolated = True`, `open` and the readers run in a child. It may also be `Starts` or `Checks`."""
+    """With `isolated = True`, `open` and the readers run in a child. It may also be `Starts`, `Checks` or `Lists`."""
 
     isolated: bool
 
@@ -79,6 +79,16 @@ class Starts(Protocol):
 class Checks(Protocol):
     def check(self, device: Device) -> None:
         """Called in the main process before `open`. Raises `DeviceError` for a device that needs no child."""
+
+
+class Lists(Protocol):
+    """For devices that only the vendor's library knows. `found` is what `discover` gave."""
+
+    def should_list(self, found: Sequence[Device]) -> bool:
+        """Called in the main process. Whether it is worth starting a child to ask."""
+
+    def list_devices(self, found: Sequence[Device]) -> Iterable[Device]:
+        """Called in the child: at the start, when `found` changes, and every few minutes."""
 
 
 def has(thing: object, hook: type[Hook]) -> TypeGuard[Hook]:

@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _machine(arguments: argparse.Namespace) -> tuple[str, Roofline]:
     settings = loader.load(vars(arguments), check_paths=False).settings.roofline
     table = [peaks for vendor in registry.installed_facts() for peaks in vendor.ceilings]
-    names = [*(peaks.name for peaks in table), *settings.models]
+    names = [*(peaks.name for peaks in table if peaks.peak_tflops and peaks.mem_bw_gbs), *settings.models]
     if not arguments.model:
         path = arguments.profile or settings.profile
         if not path:

@@ -17,6 +17,7 @@ from exporter.config.loader import Config
 from exporter.config.schema import Work
 from exporter.engine import Engine
 from exporter.errors import UserError
+from exporter.linux import recording
 from exporter.linux.files import Files
 
 
@@ -34,6 +35,7 @@ def machine(arguments: argparse.Namespace) -> Machine:
     config = loader.load(flags)
     logs.configure(config.settings.log.level, config.settings.log.format)
     if not flags.get("demo"):
+        recording.check_version(Files(config.settings.path.rootfs))
         return Machine(
             Files(config.settings.path.rootfs), config, lambda: loader.load(flags), simulated=False
         )

@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 
 from exporter.demo import tree
-from exporter.demo.render_node import RenderNode
+from exporter.demo.render_node import RenderNode, XeNode
 
 GIB = 1 << 30
 
@@ -53,9 +53,7 @@ class _AmdCard:
         self.busy_seconds = 0.0
         version = {"ip_discovery/die/0/GC/0/major": gc[0], "ip_discovery/die/0/GC/0/minor": gc[1]}
         tree.write(self.pci, {**version, "product_name": name, "unique_id": f"{0xDE00 + number:016x}"})
-        tree.write(
-            self.pci, {"mem_info_vram_total": memory, "vbios_version": "113-DEMO", "pcie_replay_count": 0}
-        )
+        tree.write(self.pci, {"mem_info_vram_total": memory, "vbios_version": "113-DEMO"})
         tree.hwmon(
             self.pci,
             temp2_label="junction",
@@ -217,13 +215,17 @@ class Arc:
     def __init__(self, root: Path, number: int, address: str) -> None:
         self._pci = tree.pci_device(root, address, 0x8086, 0xE20B, "xe", 0x030000)
         self._joules = 1000.0
-        tree.drm_nodes(root, self._pci, number)
+        self._idle_seconds = 100.0
+        self.path = tree.drm_nodes(root, self._pci, number)
+        self.node = XeNode(12 * GIB, 3 * GIB)
         tree.hwmon(
             self._pci, temp2_label="pkg", temp3_label="vram", temp3_input=48_000, power1_max=190_000_000
         )
 
     def step(self, t: float, dt: float) -> None:
         self._joules += wave(t, 30, 44, 40) * dt
+        self._idle_seconds += wave(t, 0.6, 0.8, 40) * dt
+        tree.write(self._pci, {"tile0/gt0/gtidle/idle_residency_ms": round(self._idle_seconds * 1000)})
         heat = round(wave(t, 44, 49, 40)) * 1000
         tree.hwmon(self._pci, energy1_input=round(self._joules * 1e6), temp2_input=heat, fan1_input=900)
         tree.write(self._pci, {"tile0/gt0/freq0/act_freq": 1200, "tile0/gt0/freq0/throttle/reason_pl1": 0})

@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from exporter.demo import cards, tree
-from exporter.demo.render_node import RenderNode
+from exporter.demo import cards, gpus, tree
 from exporter.linux.files import Files, Node
 from exporter.timing import Wakeup
 
@@ -34,11 +33,13 @@ def simulate() -> Iterator[tuple[Files, str]]:
             cards.IdleNpu(root, 1, "0000:2a:00.0"),
             cards.StreamingTenstorrent(root, 0, "0000:41:00.0", "n150", "vision/detector-0", 25e9),
             cards.StreamingTenstorrent(root, 1, "0000:61:00.0", "p150a", "speech/transcriber-0", 6e9),
-            cards.Arc(root, 2, "0000:83:00.0"),
+            arc := cards.Arc(root, 2, "0000:83:00.0"),
+            gpus.TrainingGpu(root, 0, "0000:9b:00.0"),
+            gpus.PartitionedGpu(root, 1, "0000:bb:00.0"),
             cards.Host(root, meters),
         ]
         tree.write(root, {"usr/share/misc/pci.ids": "\n8086  Intel\n\te20b  Intel Arc B580"})
-        nodes: dict[str, RenderNode] = {card.path: card.node for card in amd}
+        nodes: dict[str, Node] = {card.path: card.node for card in amd} | {arc.path: arc.node}
 
         class Root(Files):
             def open_node(self, name: str) -> Node:

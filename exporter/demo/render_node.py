@@ -1,9 +1,10 @@
-"""Answers the real sampler's ioctl in place of the kernel, so that the demo needs no compiler."""
+"""Answers the real backends' ioctls in place of the kernel, so that the demo needs no compiler."""
 
 from __future__ import annotations
 
 import ctypes
 import random
+import struct
 from array import array
 from collections.abc import Callable, Mapping
 
@@ -36,6 +37,21 @@ class RenderNode:
             for place in range(count):
                 answer[place] = self._word >> _OFFSETS.get(first + place, blocks.ENGINE) & 0xFFFFFFFF
         ctypes.memmove(pointer, answer.tobytes(), size)
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+
+class XeNode:
+    """Answers xe's query for memory regions, with one region of the card's own memory."""
+
+    def __init__(self, total: int, used: int) -> None:
+        self._answer = struct.pack("=I4xH6xQQ64x", 1, 1, total, used)
+
+    def ioctl(self, request: int, argument: bytearray) -> None:
+        size, pointer = struct.unpack_from("=IQ", argument, 12)
+        ctypes.memmove(pointer, self._answer, size)
+        struct.pack_into("=I", argument, 12, len(self._answer))
 
     def close(self) -> None:
         """There is nothing to release."""

@@ -15,6 +15,7 @@ from typing import Any
 from exporter.backends.adapter import BackendAdapter, OpenDevice
 from exporter.isolation import wire
 from exporter.linux.files import Files
+from exporter.linux.recording import RecordingFiles
 from exporter.model.device import Device
 from exporter.model.metric import Reading, Series
 from exporter.model.outcome import Outcome, attempt
@@ -28,42 +29,47 @@ def main() -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     control = socket.socket(fileno=int(sys.argv[1]))
     with suppress(EOFError, OSError):
-        setup = wire.receive(control, wire.Setup)
-        started = attempt(lambda: _start(setup))
-        wire.send(control, _reply(started))
+        setup: wire.Setup = wire.receive(control, wire.Setup)
+        root = RecordingFiles(Files(setup.root)) if setup.recording else Files(setup.root)
+        started = attempt(lambda: _start(setup, root))
+        wire.send(control, _reply(started, root))
         while started.value and (fds := socket.recv_fds(control, 1, 1)[1]):
-            arguments = started.value, socket.socket(fileno=fds[0])
+            arguments = started.value, socket.socket(fileno=fds[0]), root
             threading.Thread(target=_serve, args=arguments, daemon=True).start()
     # A vendor's library may hang in its own clean-up.
     os._exit(0)
 
 
-def _start(setup: wire.Setup) -> BackendAdapter:
-    backend = BackendAdapter(setup.spec.build(Files(setup.root)))
+def _start(setup: wire.Setup, root: Files) -> BackendAdapter:
+    backend = BackendAdapter(setup.spec.build(root))
     backend.start()
     return backend
 
 
-def _serve(backend: BackendAdapter, channel: socket.socket) -> None:
+def _serve(backend: BackendAdapter, channel: socket.socket, root: Files) -> None:
     reader = None
     with channel, suppress(EOFError, OSError):
-        found = wire.receive(channel, Device)
+        found: Device | list[Device] = wire.receive(channel, Device | list[Device])
+        if isinstance(found, list):
+            listing = attempt(lambda: backend.list_devices(found))
+            wire.send(channel, _reply(listing, root, listed=listing.value or []))
+            return
         opened = attempt(lambda: backend.open(found))
         reader = opened.value
-        wire.send(channel, _reply(opened, device=reader.device if reader else None))
+        wire.send(channel, _reply(opened, root, device=reader.device if reader else None))
         if reader:
-            _answer_polls(reader, channel)
+            _answer_polls(reader, channel, root)
     if reader:
         attempt(reader.close)
 
 
-def _answer_polls(reader: OpenDevice, channel: socket.socket) -> None:
+def _answer_polls(reader: OpenDevice, channel: socket.socket, root: Files) -> None:
     device = reader.device
     layout: list[tuple[Series, bool]] | None = None
     while True:
-        poll = wire.receive(channel, int)
+        poll: int = wire.receive(channel, int)
         readings: list[Reading] = []
-        reply = _reply(attempt(lambda: reader.read(poll, readings)))  # noqa: B023
+        reply = _reply(attempt(lambda: reader.read(poll, readings)), root)  # noqa: B023
         reply.values = list(map(_VALUE, readings))
         rows = list(map(_LAYOUT_ROW, readings))
         if rows != layout:
@@ -73,7 +79,8 @@ def _answer_polls(reader: OpenDevice, channel: socket.socket) -> None:
         wire.send(channel, reply)
 
 
-def _reply(outcome: Outcome[Any], device: Device | None = None) -> wire.Reply:
+def _reply(outcome: Outcome[Any], root: Files, **fields: Any) -> wire.Reply:
+    seen = root.seen.copy() if isinstance(root, RecordingFiles) else None
     return wire.Reply(
-        problems=outcome.problems, device=device, failure=outcome.failure, resting=outcome.resting
+        problems=outcome.problems, failure=outcome.failure, resting=outcome.resting, seen=seen, **fields
     )

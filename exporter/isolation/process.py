@@ -15,6 +15,7 @@ from typing import IO
 
 from exporter import logs
 from exporter.isolation import wire
+from exporter.linux.recording import Seen
 from exporter.timing import CHECK_SECONDS, Stopwatch
 
 # With -c and the parent's own search path, nothing is imported from the current folder.
@@ -30,7 +31,9 @@ class ChildFailed(Exception):
 
 
 class Child:
-    def __init__(self, backend: str) -> None:
+    def __init__(self, backend: str, seen: Seen | None = None) -> None:
+        """What the child says that it has read is added to `seen`."""
+        self.seen = seen
         self.killed = False
         self._backend = backend
         self._channels: set[Channel] = set()
@@ -137,10 +140,12 @@ class Channel:
         self._timeout, self.stopwatch = timeout, Stopwatch()
         try:
             wire.send(self.socket, request)
-            reply = wire.receive(self.socket, wire.Reply, self._check_deadline)
+            reply: wire.Reply = wire.receive(self.socket, wire.Reply, self._check_deadline)
         except (EOFError, OSError) as error:
             raise ChildFailed(hung=isinstance(error, TimeoutError)) from None
         self.stopwatch = None
+        if reply.seen and self.child.seen:
+            self.child.seen.update(reply.seen)
         return reply
 
     @property

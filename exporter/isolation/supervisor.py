@@ -18,6 +18,7 @@ from exporter.isolation import wire
 from exporter.isolation.process import Child, ChildFailed
 from exporter.isolation.remote import RemoteDevice
 from exporter.linux.files import Files
+from exporter.linux.recording import RecordingFiles
 from exporter.model import problems
 from exporter.model.device import Device, DeviceKey, State
 from exporter.model.metric import Reading
@@ -60,7 +61,8 @@ class Supervisor:
 
     def __init__(self, spec: BackendSpec, root: Files, timeout: float, started: int = 0) -> None:
         self.started = started
-        self._setup = wire.Setup(spec, root.path)
+        self._seen = root.seen if isinstance(root, RecordingFiles) else None
+        self._setup = wire.Setup(spec, root.path, recording=self._seen is not None)
         self._timeout = timeout
         self._shared: Child | None = None
         self._children: list[Child] = []
@@ -76,6 +78,27 @@ class Supervisor:
 
     def open(self, device: Device) -> SupervisedReader:
         return SupervisedReader(self, RemoteDevice(device))
+
+    def list_devices(self, found: list[Device]) -> list[Device]:
+        """Asks the shared child, and leaves it running only if it has devices to read."""
+        child = self._shared_child()
+        channel = child.connect()
+        try:
+            reply = channel.ask(found, OPENING_TIMEOUTS * self._timeout)
+        except ChildFailed as error:
+            failure = _failure(child, error)
+            self._choose_suspect(child, hung=error.hung)
+            raise Failed(failure) from None
+        finally:
+            child.disconnect(channel)
+        with self._lock:
+            if not (found or reply.listed or self._remotes):
+                child.kill()
+        for problem in reply.problems:
+            problems.add(problem)
+        if reply.failure:
+            raise Failed(reply.failure)
+        return reply.listed
 
     def keep_only(self, devices: Container[DeviceKey]) -> None:
         with self._lock:
@@ -188,7 +211,7 @@ class Supervisor:
             if self._closed:
                 raise Failed(Failure(State.ERROR, "the backend is stopping"))
             self._starting.raise_unless_due()
-            child = Child(self._setup.spec.name)
+            child = Child(self._setup.spec.name, self._seen)
             self._children = [other for other in self._children if not other.killed] + [child]
             self.started += 1
         try:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from exporter.backends.registry import BackendSpec
+from exporter.linux.recording import Seen
 from exporter.model import codec
 from exporter.model.device import Device
 from exporter.model.metric import Series
@@ -25,10 +26,11 @@ class Setup(Struct):
 
     spec: BackendSpec
     root: str
+    recording: bool = False
 
 
 class Reply(Struct):
-    """The answer to a `Setup`, to a `Device` to open, or to the number of a poll to read.
+    """The answer to a `Setup`, to a `Device` to open, to a list of devices to add to, or to the number of a poll to read.
 
     `layout` gives the series of each value, and whether the value is an increment. It and `device` are sent
     only when they have changed.
@@ -40,6 +42,9 @@ class Reply(Struct):
     device: Device | None = None
     failure: Failure | None = None
     resting: bool = False
+    listed: list[Device] = []
+    # For `capture`: what the child has read.
+    seen: Seen | None = None
 
 
 def send(channel: socket.socket, message: object) -> None:
@@ -47,7 +52,9 @@ def send(channel: socket.socket, message: object) -> None:
     channel.sendall(_LENGTH.pack(len(data)) + data, socket.MSG_NOSIGNAL)
 
 
-def receive(channel: socket.socket, kind: type[T], still_waiting: Callable[[], None] = lambda: None) -> T:
+def receive(
+    channel: socket.socket, kind: type[T] | Any, still_waiting: Callable[[], None] = lambda: None
+) -> T:
     """Raises `EOFError` when the other process has gone. Calls `still_waiting` whenever the socket times out.
 
     Each side sends only when it has been answered or asked, so one message at most is ever on its way.

@@ -31,10 +31,12 @@ _NEVER_ZERO = {m.VOLTAGE, m.POWER, m.POWER_LIMIT, m.ENERGY, m.TEMPERATURE_LIMIT}
 class Sensors:
     """Finds a device's sensors by label. `names` maps the driver's labels, in lower case, to ours.
 
-    A sensor whose label is not in `names` is published under the driver's label.
+    A sensor whose label is not in `names` is published under the driver's label. `ignore` is a regular
+    expression for the names of hwmon devices to leave out. Of two sensors for one series, the first counts.
     """
 
-    def __init__(self, device: Files, names: Mapping[str, str]) -> None:
+    def __init__(self, device: Files, names: Mapping[str, str], *, ignore: str = "") -> None:
+        self._ignore = ignore
         self._device = device
         self._names = names
         self._inputs: list[tuple[Series, Files, str, int]] = []
@@ -63,9 +65,17 @@ class Sensors:
         self._inputs, self._limits = [], []
         for name in self._device.names("hwmon"):
             folder = self._device / f"hwmon/{name}"
+            if self._ignore and re.fullmatch(self._ignore, folder.text("name") or ""):
+                continue
             files = folder.names()
+            taken = {series for series, *_ in self._inputs}
             for series, file, divisor in (*self._channels(folder, files), *_supply(folder, files)):
-                self._inputs.append((series, folder, file, divisor))
+                # Two counters in one series would look like one that restarts at every reading.
+                if series not in taken:
+                    self._inputs.append((series, folder, file, divisor))
+            if "power1_cap_default" in files:
+                watts = scaled(folder.integer("power1_cap_default") or None, 1, 1_000_000)
+                self._limits.append(m.POWER_DEFAULT_LIMIT(watts))
 
     def _channels(self, folder: Files, files: list[str]) -> Iterator[tuple[Series, str, int]]:
         for match in filter(None, map(_CHANNEL.fullmatch, files)):
@@ -77,7 +87,10 @@ class Sensors:
             metric, divisor = _KINDS[kind]
             yield metric.series(name), match.string, divisor
             if kind == "temp" and (limit := _first(files, f"{channel}_crit", f"{channel}_max")):
-                self._limits.append(m.TEMPERATURE_LIMIT(scaled(folder.integer(limit) or None, 1, 1000), name))
+                # A limit that the firmware does not have reads as 0, or as a number that no chip could be.
+                degrees = (folder.integer(limit) or 0) / 1000
+                if 0 < degrees <= m.TEMPERATURE_LIMIT.highest:
+                    self._limits.append(m.TEMPERATURE_LIMIT(degrees, name))
         if "pwm1" in files:
             yield m.FAN_DUTY.series("1"), "pwm1", 255
 

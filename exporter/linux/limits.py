@@ -6,8 +6,8 @@ import math
 import os
 import resource
 
-from exporter.linux import cgroup
-from exporter.linux.files import Files, parse_count
+from exporter.linux import cgroup, meminfo
+from exporter.linux.files import Files
 
 # The address space that NumPy's libraries take, and that its BLAS and malloc reserve for each thread.
 LIBRARY_BYTES, THREAD_BYTES = 192 << 20, 160 << 20
@@ -20,8 +20,7 @@ def usable_cores(root: Files) -> int:
 
 def usable_memory(root: Files) -> int:
     """The least of what is available, the cgroup's limit, and what `ulimit -v` and `-d` leave."""
-    kibibytes = parse_count(root.fields("proc/meminfo").get("MemAvailable", "").removesuffix("kB"))
-    limits = [kibibytes and kibibytes << 10, cgroup.memory_limit(root)]
+    limits = [meminfo.total_and_available(root)[1], cgroup.memory_limit(root)]
     for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             limits.append(limit - LIBRARY_BYTES - THREAD_BYTES * len(os.sched_getaffinity(0)))

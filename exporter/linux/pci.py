@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Container
 
 from exporter.linux import ids
 from exporter.linux.files import Files
-from exporter.model import catalogue as m
+from exporter.linux.pcie import Link
 from exporter.model.device import Device, DeviceError, State
-from exporter.model.metric import Reading
 
 __all__ = ["ACCELERATOR", "DISPLAY", "PROCESSOR", "Bus", "Link", "require_awake"]
 
@@ -31,11 +30,14 @@ class Bus:
         classes: Container[int] = (DISPLAY, PROCESSOR, ACCELERATOR),
         ignore: Container[int] = (),
         names: ids.Database | None = None,
+        passthrough: Container[str] = (),
     ) -> None:
         """`drivers` are the ones that the backend can read, if not any. `classes` are the PCI base classes
         that count, and `ignore` holds device ids that do not. `names` is asked for a model before pci.ids.
+        `passthrough` holds the vendor's own drivers that hand a device to virtual machines.
         """
         self._names = names
+        self._passthrough = passthrough
         self._classes = classes
         self._root = root
         self._bus = root / DEVICES
@@ -66,7 +68,11 @@ class Bus:
 
     def files(self, device: Device) -> Files:
         """The device's folder. Raises `DeviceError` unless one of the vendor's drivers has the device."""
-        if "vfio" in device.driver or device.driver in ("pci-stub", "pciback"):
+        if (
+            "vfio" in device.driver
+            or device.driver in ("pci-stub", "pciback")
+            or device.driver in self._passthrough
+        ):
             raise DeviceError(State.PASSTHROUGH)
         if not device.driver or (self._drivers is not None and device.driver not in self._drivers):
             problem = f"it is bound to {device.driver}" if device.driver else "no driver is bound to it"
@@ -105,6 +111,7 @@ class Bus:
             vendor=self._vendor,
             id=address,
             pci_address=address,
+            pci_id=f"{vendor_id:04x}:{device_id:04x}",
             name=nodes[0] if nodes else "",
             model=self.model(device_id, files.integer("revision", 16)),
             driver=driver,
@@ -121,28 +128,3 @@ def require_awake(files: Files) -> None:
     """Call it before any other read: reading most attributes would resume a suspended card."""
     if files.text("power/runtime_status") in ("suspended", "suspending"):
         raise DeviceError(State.SUSPENDED)
-
-
-class Link:
-    """The width and speed of a device's PCIe link."""
-
-    def __init__(self, files: Files) -> None:
-        self._files = files
-        self.limits = (
-            m.PCIE_MAX_WIDTH(files.integer("max_link_width") or None),
-            m.PCIE_MAX_SPEED(_speed(files.text("max_link_speed"))),
-        )
-
-    def read(self) -> Iterator[Reading]:
-        yield from self.limits
-        # A link that is down reads as 0 lanes, or as 63 or 255 when the device is gone.
-        width = self._files.integer("current_link_width")
-        yield m.PCIE_WIDTH(width if width and 0 < width <= 32 else None)
-        yield m.PCIE_SPEED(_speed(self._files.text("current_link_speed")))
-
-
-def _speed(text: str | None) -> float | None:
-    try:
-        return float((text or "").partition(" GT/s")[0]) * 1e9
-    except ValueError:
-        return None

@@ -33,9 +33,11 @@ PARTITION_INFO = _metric(
 
 _section("Activity")
 UTILIZATION = _metric(
-    "amd furiosa nvidia", "accel_utilization_ratio", "Share of time with work running.")
+    "amd furiosa intel nvidia", "accel_utilization_ratio", "Share of time with work running.")
+UTILIZATION_IS_BOUND = _metric(
+    "intel", "accel_utilization_is_upper_bound", "1 when utilization is time awake, which is more than time busy.")
 BUSY_SECONDS = _metric(
-    "amd furiosa nvidia", "accel_busy_seconds_total", "Time with work running, summed over polls.",
+    "amd furiosa intel nvidia", "accel_busy_seconds_total", "Time with work running, summed over polls.",
     accumulated=True)
 VIDEO_BUSY = _metric(
     "amd nvidia", "accel_video_busy_ratio", "Share of time that a video engine was busy.", "engine")
@@ -67,9 +69,11 @@ SM_OCCUPANCY = _metric(
 
 _section("Memory")
 MEMORY_USED = _metric(
-    "amd furiosa nvidia", "accel_memory_used_bytes", "The device's own memory in use.")
+    "amd furiosa intel nvidia", "accel_memory_used_bytes", "The device's own memory in use.")
 MEMORY_TOTAL = _metric(
-    "amd furiosa nvidia", "accel_memory_total_bytes", "Size of the device's own memory.")
+    "amd furiosa intel nvidia", "accel_memory_total_bytes", "Size of the device's own memory.")
+MEMORY_SHARED = _metric(
+    "nvidia", "accel_memory_shared", "1 when the device has no memory of its own, and the figures are the host's.")
 MEMORY_RESERVED = _metric(
     "nvidia", "accel_memory_reserved_bytes", "Memory kept by the driver and firmware; not counted as used.")
 MEMORY_BUSY = _metric(
@@ -85,16 +89,22 @@ _section("Heat, power and clocks")
 TEMPERATURE = _metric(
     ALL, "accel_temperature_celsius", "Temperature. The main die sensor is chip.", "sensor")
 TEMPERATURE_LIMIT = _metric(
-    "amd tenstorrent", "accel_temperature_limit_celsius", "The driver's limit for a sensor.", "sensor")
+    "amd nvidia tenstorrent", "accel_temperature_limit_celsius", "The driver's limit for a sensor.", "sensor")
+TEMPERATURE_MARGIN = _metric(
+    "nvidia", "accel_nvidia_temperature_margin_celsius", "Distance to the nearest limit that slows the GPU.")
 POWER = _metric(
     ALL, "accel_power_watts", "Power drawn. On an APU it covers the whole socket.")
 POWER_LIMIT = _metric(
     ALL, "accel_power_limit_watts", "The power limit in force.")
+POWER_DEFAULT_LIMIT = _metric(
+    "amd nvidia", "accel_power_default_limit_watts", "The power limit that the device starts with.")
 ENERGY = _metric(
     ALL, "accel_energy_joules_total", "Energy used: the device's counter, or power summed over polls.",
     accumulated=True)
 CLOCK = _metric(
     ALL, "accel_clock_hertz", "Current clock.", "domain")
+CLOCK_MAX = _metric(
+    "nvidia", "accel_clock_max_hertz", "The highest clock.", "domain")
 VOLTAGE = _metric(
     "amd intel tenstorrent", "accel_voltage_volts", "Supply voltage.", "rail")
 CURRENT = _metric(
@@ -131,29 +141,43 @@ PCIE_THROUGHPUT = _metric(
 PCIE_ERRORS = _metric(
     "amd nvidia", "accel_pcie_errors_total", "Replays and other errors on the host link.", "type",
     accumulated=True)
+PCIE_AER_ERRORS = _metric(
+    ALL, "accel_pcie_aer_errors_total", "Errors that the kernel's AER counted for the device.", "severity")
 LINK_BYTES = _metric(
     "amd nvidia", "accel_link_bytes_total", "Traffic on an NVLink or XGMI link.", "direction", "link",
     accumulated=True)
 LINK_CAPACITY = _metric(
     "amd nvidia", "accel_link_capacity_bytes_per_second", "What each such link carries in one direction.")
 LINK_UP = _metric(
-    "amd", "accel_link_up", "1 while the link is active.", "link")
+    "amd nvidia", "accel_link_up", "1 while the link is active.", "link")
 LINK_ERRORS = _metric(
     "nvidia", "accel_link_errors_total", "Errors on all of the device's links.", "type")
+EACH_LINK_ERRORS = _metric(
+    "nvidia", "accel_nvidia_link_errors_total", "Errors on one link. A count of 0 has no series.", "link", "type")
+C2C_CAPACITY = _metric(
+    "nvidia", "accel_nvidia_c2c_capacity_bytes_per_second", "The speed of each C2C link to the CPU.")
+FABRIC_STATE = _metric(
+    "nvidia", "accel_nvidia_fabric_state", "1 for not_started, in_progress, completed or failed.", "state")
+FABRIC_FAULT = _metric(
+    "nvidia", "accel_nvidia_fabric_fault", "1 while the fabric reports a fault of this kind.", "kind")
 
 _section("Errors")
 ECC_ERRORS = _metric(
-    "amd nvidia", "accel_ecc_errors_total", "ECC errors, corrected or uncorrected.", "type")
+    "amd nvidia", "accel_ecc_errors_total", "ECC errors: corrected, uncorrected or deferred.", "type")
 ECC_BLOCK_ERRORS = _metric(
     "amd", "accel_ecc_block_errors_total", "ECC errors in one hardware block.", "block", "type")
 RETIRED_PAGES = _metric(
     "amd nvidia", "accel_retired_pages", "Bad memory pages: retired, pending or failed to retire.", "status")
+RETIREMENT_PENDING = _metric(
+    "nvidia", "accel_nvidia_page_retirement_pending", "1 when a page waits for a reset to be retired.")
 REMAPPED_ROWS = _metric(
     "nvidia", "accel_nvidia_remapped_rows", "Memory rows replaced by spares, by the error's type.", "type")
 REMAP_PENDING = _metric(
     "nvidia", "accel_nvidia_row_remap_pending", "1 when a row waits for a reset to be replaced.")
 REMAP_FAILED = _metric(
     "nvidia", "accel_nvidia_row_remap_failed", "1 when a row could not be replaced.")
+RECOVERY_ACTION = _metric(
+    "nvidia", "accel_nvidia_recovery_action", "1 for what the driver says must be done, or for none.", "action")
 XID_ERRORS = _metric(
     "nvidia", "accel_nvidia_xid_errors_total", "XID errors since the exporter started.", "code", lasting=True)
 LAST_XID = _metric(
@@ -220,6 +244,12 @@ PROCESS_FDS = _metric("", "process_open_fds", "Open file descriptors of the main
 PROCESS_START = _metric("", "process_start_time_seconds", "When the main process started.")
 OWN = frozenset(SECTIONS["The exporter"])
 # fmt: on
+
+# Far outside what a working chip can be. Firmware that has no value gives such numbers as 511 or 65,535.
+for _heat in (TEMPERATURE, TEMPERATURE_LIMIT):
+    _heat.lowest, _heat.highest = -100, 250
+for _amount in (POWER, POWER_LIMIT, CLOCK, MEMORY_USED, MEMORY_TOTAL, FAN_SPEED):
+    _amount.lowest = 0
 
 # What a driver knows of each process. The workloads stage sums these; no PID is published.
 PID_HOLDS = Metric("pid_holds", "1 while the process has the device open.", "pid", internal=True)

@@ -60,6 +60,7 @@ class Device(Struct, frozen=True, kw_only=True, cache_hash=True):
     vendor: str
     id: str
     pci_address: str = ""
+    pci_id: str = ""
     name: str = ""
     model: str = ""
     architecture: str = ""
@@ -70,6 +71,7 @@ class Device(Struct, frozen=True, kw_only=True, cache_hash=True):
     firmware_version: str = ""
     numa_node: str = ""
     index: str = ""
+    cores: int | None = None
     binding: int = 0
     aliases: tuple[str, ...] = ()
     partitions: tuple[Partition, ...] = ()

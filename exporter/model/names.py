@@ -49,14 +49,16 @@ class DeviceNames:
     def _by_form(self, name: str) -> list[Place]:
         places = []
         for vendor, facts in self._vendors.items():
-            matches = (re.fullmatch(form, name, re.IGNORECASE) for form in facts.id_forms)
-            if match := next(filter(None, matches), None):
-                partition = match.groupdict().get("partition")
-                places += [
-                    Place(place.device, partition or place.partition)
-                    for place in self._places.get(match["device"], ())
-                    if place.device[0] == vendor
-                ]
+            for form in facts.id_forms:
+                pattern, template = (form, r"\g<device>") if isinstance(form, str) else form
+                if match := re.fullmatch(pattern, name, re.IGNORECASE):
+                    partition = match.groupdict().get("partition")
+                    places += [
+                        Place(place.device, partition or place.partition)
+                        for place in self._places.get(match.expand(template).lower(), ())
+                        if place.device[0] == vendor
+                    ]
+                    break
         return places
 
 

@@ -47,7 +47,8 @@ def diagnosis(snapshot: Snapshot) -> str:
         if views:
             found = f"{len(views)} device{'s' * (len(views) > 1)}"
         else:
-            found = "failed" if not backend.up else "nothing found" if backend.last_success is None else "ok"
+            found = "ok" if backend.last_success else "has a problem" if backend.problems else "nothing found"
+            found = found if backend.up else "failed"
         lines += (f"{backend.name}: {found}", *_advice(backend.problems, "  "))
         for view in views:
             device = view.device

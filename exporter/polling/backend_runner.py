@@ -21,6 +21,7 @@ from exporter.model.problems import Problem
 from exporter.model.snapshot import DeviceView, Snapshot, SourceView
 from exporter.polling.device_runner import DeviceRunner, Opener
 from exporter.polling.guard import GuardedCall
+from exporter.polling.lister import Lister
 from exporter.polling.runner import Step
 from exporter.polling.scheduler import Call
 from exporter.polling.totals import Totals
@@ -59,6 +60,7 @@ class BackendRunner:
         self._polls = self._errors = 0
         self._last_success: float | None = None
         self._backoff = Backoff()
+        self._lister = Lister(spec.name)
         self.configure(spec, settings)
 
     def configure(self, spec: BackendSpec, settings: Settings) -> None:
@@ -70,10 +72,14 @@ class BackendRunner:
     def calls(self, step: Step, snapshot: Snapshot) -> Iterable[Call]:
         if step is Step.DISCOVER and self._backoff.due:
             return (self._discover_call,)
+        if step is Step.LIST:
+            return self._listing_calls()
         if step is not Step.READ_DEVICES:
             return ()
         self._polls += 1
         if discovery := self._discovery:
+            if listed := self._lister.devices:
+                discovery = replace(discovery, devices=listed | discovery.devices)
             self._assign(discovery)
         self._closing = [runner for runner in self._closing if runner.is_open or runner.read_call.submitted]
         return [
@@ -115,16 +121,31 @@ class BackendRunner:
         try:
             opener = self._build()
             devices = {device.key: device for device in opener.backend.discover()}
-            for vendor, _ in devices:
+            facts = opener.backend.facts
+            # The vendor of devices that are yet to be listed must be known too.
+            for vendor, *_ in (*devices, *([(facts.name,)] if facts and opener.backend.lists else ())):
                 if vendor not in self._vendors:
                     self._vendors[vendor] = self._facts(vendor, opener.backend)
         except BaseException:
             self._backoff.failed()
             raise
         if self._supervisor:
-            self._supervisor.keep_only(devices)
+            self._supervisor.keep_only({*devices, *self._lister.devices})
         unread = [problem for problem in problems.reported() if problem.unread]
         self._discovery = _Discovery(opener, devices, unread[0] if unread else None)
+
+    def _listing_calls(self) -> Iterable[Call]:
+        discovery, settings = self._discovery, self._settings
+        if not (discovery and self._supervisor and discovery.opener.backend.lists):
+            return ()
+        found, facts = list(discovery.devices.values()), discovery.opener.backend.facts
+        # A child would touch devices that the configuration says to leave alone.
+        names: list[tuple[str, ...]] = [device.key for device in found] or [
+            (facts.name if facts else self._spec.name,)
+        ]
+        if all(settings.devices.excludes(*name) for name in names):
+            return ()
+        return self._lister.calls(discovery.opener.backend, self._supervisor, found, settings.poll.timeout)
 
     def _build(self) -> Opener:
         spec, timeout = wanted = self._spec, self._settings.poll.timeout
@@ -175,8 +196,10 @@ class BackendRunner:
     def _pending(self) -> bool:
         if self._discovery is None:
             return self._discover_call.outcome is None and not self._discover_call.overdue
-        return not self._discovery.devices.keys() <= self._devices.keys() or any(
-            runner.pending for runner in self._devices.values()
+        return (
+            self._lister.pending
+            or not self._discovery.devices.keys() <= self._devices.keys()
+            or any(runner.pending for runner in self._devices.values())
         )
 
     def _view(self, views: list[DeviceView]) -> SourceView:
@@ -195,11 +218,12 @@ class BackendRunner:
             self._last_success = time.time()
         # The machine's own series have no device that could show their problems.
         of_node = [problem for view in views if view.device.key == NODE.key for problem in view.problems]
+        listing = self._lister.problems(has_devices=bool(self._discovery and self._discovery.devices))
         reads = (runner.read_call.outcome for runner in self._devices.values())
         return SourceView(
             self._spec.name,
             up=failure is None,
-            problems=(*filter(None, [failure]), *(outcome.problems if outcome else ()), *of_node),
+            problems=(*filter(None, [failure]), *(outcome.problems if outcome else ()), *of_node, *listing),
             duration=sum(read.duration for read in reads if read) if views else None,
             last_success=self._last_success if views else None,
             errors=self._errors,

@@ -14,6 +14,8 @@ class Step(Enum):
     """The steps of a poll, in order. Each waits for the calls of all sources together."""
 
     DISCOVER = auto()
+    # For the devices that only a vendor's library knows. Most polls have no call in this step.
+    LIST = auto()
     READ_DEVICES = auto()
     # For sources that need to know the devices.
     READ_OTHERS = auto()

@@ -23,6 +23,10 @@ from exporter.model.snapshot import Event
 from exporter.timing import Span
 
 MOST_EVENTS = 32
+# A burst may pass the power limit, and a limit may be set lower than a device can go. A reported false
+# reading was 3.75 times the limit and 440 W above it (henrygd/beszel 1589); this leaves room below that.
+MOST_TIMES_LIMIT, MOST_WATTS_OVER_LIMIT = 3, 100
+_POWER, _LIMIT, _DEFAULT_LIMIT = m.POWER.series(), m.POWER_LIMIT.series(), m.POWER_DEFAULT_LIMIT.series()
 _TWIN_OF = m.TOTAL_OF | m.RATE_OF
 _DERIVABLE = frozenset((*_TWIN_OF, m.LINK_BYTES))
 
@@ -71,9 +75,12 @@ class Totals:
                 self._note_lasting(reading, values[series], now)
             if metric in _DERIVABLE:
                 derivable.append(series)
+        _drop_impossible_power(values)
         if (elapsed := self._span.until(now, interval)) and (last := self._last):
             gains = []
             for series in derivable:
+                if series not in values:
+                    continue
                 if series.metric is not m.LINK_BYTES:
                     self._derive(series, values, elapsed)
                 elif series in last:
@@ -121,3 +128,10 @@ class Totals:
                 values[twin] = self._sums[twin] = self._sums.get(twin, 0) + max(values[series], 0) * elapsed
         elif series in self._last:
             values[twin] = (values[series] - self._last[series]) / elapsed
+
+
+def _drop_impossible_power(values: Values) -> None:
+    limit = max(values.get(_LIMIT, 0), values.get(_DEFAULT_LIMIT, 0))
+    if limit and values.get(_POWER, 0) > max(MOST_TIMES_LIMIT * limit, limit + MOST_WATTS_OVER_LIMIT):
+        del values[_POWER]
+        report(m.POWER.name, f"the device gave an impossible value, far above its limit of {limit:g} W")

@@ -22,12 +22,14 @@ def roofline(peaks: Peaks, precision: str) -> Roofline:
     return Roofline(peak, peaks.mem_bw_gbs, peak / cores, cores)
 
 
-def find(model: str, table: Iterable[Peaks], overrides: Mapping[str, Model]) -> Peaks | None:
+def find(
+    model: str, table: Iterable[Peaks], overrides: Mapping[str, Model], fallback: Peaks | None = None
+) -> Peaks | None:
     """`model` is a device's model, or an entry's short name. An override's key is either, or a pattern."""
     entries = (
         p for p in table if p.name.lower() == model.lower() or (p.match and re.search(p.match, model, re.I))
     )
-    peaks = next(entries, None)
+    peaks = next(entries, fallback)
     for key, given in overrides.items():
         if fnmatchcase(model.lower(), key.lower()) or key.lower() in (
             model.lower(),
@@ -45,10 +47,21 @@ def find(model: str, table: Iterable[Peaks], overrides: Mapping[str, Model]) -> 
     return peaks
 
 
-def values(device: Device, table: Iterable[Peaks], overrides: Mapping[str, Model]) -> Values:
-    peaks = find(device.model, table, overrides) if device.model else None
-    if peaks is None:
-        return {}
+def values(device: Device, given: Values, table: Iterable[Peaks], overrides: Mapping[str, Model]) -> Values:
+    """The configuration beats the table, which beats the ceilings that the device has `given`."""
+    # A virtual function may have the name and the id of the whole card, and only some of its cores.
+    table = [peaks for peaks in table if not (device.cores and peaks.cores) or device.cores == peaks.cores]
+    by_id = [peaks for peaks in table if device.pci_id in peaks.pci_ids]
+    peaks = find(device.model, table, overrides, by_id[0] if len(by_id) == 1 else None) or Peaks(name="")
+    flops = {
+        s.labels[0]: value / 1e12 for s, value in given.items() if s.metric is m.PEAK_FLOPS and value > 0
+    }
+    peaks = replace(
+        peaks,
+        peak_tflops=peaks.peak_tflops
+        | {name: peak for name, peak in flops.items() if name not in peaks.peak_tflops},
+        mem_bw_gbs=peaks.mem_bw_gbs or scaled(given.get(m.PEAK_BANDWIDTH.series()), 1, 1e9),
+    )
     readings = _share(peaks, "", 1, 1)
     if peaks.mem_bw_gbs:
         readings += (

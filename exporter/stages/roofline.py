@@ -49,7 +49,10 @@ class RooflineStage:
                 device = view.device
                 limits = known_ceilings.get(device)
                 if limits is None:
-                    limits = ceilings.values(device, snapshot.vendors[device.vendor].ceilings, overrides)
+                    given = {series: value for series, value in view.values.items() if not series.partition}
+                    limits = ceilings.values(
+                        device, given, snapshot.vendors[device.vendor].ceilings, overrides
+                    )
                 self._ceilings[device] = limits
                 view = view.adding(limits | self._judge(view, remembered))
             views.append(view)

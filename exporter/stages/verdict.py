@@ -71,7 +71,8 @@ def gather(values: Values) -> dict[str, Evidence]:
                 throttles.add(series.labels[0])
         elif full := capacities.get(metric, 1):
             own, name = shares.setdefault(series.partition, {}), _SHOWS[metric]
-            own[name] = max(own.get(name, 0), min(value / full, 1))
+            # A link carries its capacity in each direction.
+            own[name] = max(own.get(name, 0), min(value / full / (2 if series.labels == ("both",) else 1), 1))
     return {partition: Evidence(own, frozenset(throttles)) for partition, own in shares.items()}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from exporter.model.allocation import Allocation, Holder, Place
 from exporter.model.device import DeviceKey, State
 from exporter.model.metric import known
 from exporter.model.names import DeviceNames
+from exporter.model.problems import report
 from exporter.model.snapshot import Snapshot
 from exporter.stages.pe_ranges import PeRanges
 
@@ -31,7 +33,7 @@ class WorkloadStage:
         if not (snapshot.uses or snapshot.claims or self._published):
             return snapshot.adding(known(m.WORKLOADS_DROPPED(0)))
         uses = {(use.place, use.holder): use for use in snapshot.uses}
-        claimed = _claimed(snapshot)
+        claimed = _claimed(snapshot, config)
         # A pod that the kubelet has placed on a device is not listed again for its processes.
         placed = {(place.device, holder.pod) for place, holder in claimed}
         held = claimed | {row for row in uses if any(row[1]) and (row[0].device, row[1].pod) not in placed}
@@ -58,8 +60,20 @@ class WorkloadStage:
         return replace(snapshot.adding(dropped), devices=tuple(views))
 
 
-def _claimed(snapshot: Snapshot) -> set[Row]:
+def _claimed(snapshot: Snapshot, config: Config) -> set[Row]:
     if not snapshot.claims:
         return set()
-    names = DeviceNames(snapshot)
-    return {(place, claim.holder) for claim in snapshot.claims if (place := names.place_of(claim))}
+    names, rows = DeviceNames(snapshot), set()
+    # A device that is filtered out, or has yet to give its names, is not missing.
+    chosen = config.settings.devices
+    complete = not (snapshot.pending or chosen.include or chosen.exclude)
+    unread = {view.device.vendor for view in snapshot.devices if view.state is not State.OK}
+    resources = [v.resources for name, v in snapshot.vendors.items() if v.resources and name not in unread]
+    for claim in snapshot.claims:
+        if place := names.place_of(claim):
+            rows.add((place, claim.holder))
+        elif complete and any(re.fullmatch(pattern, claim.resource) for pattern in resources):
+            pod = f"{claim.holder.namespace}/{claim.holder.pod}"
+            message = f"the id {claim.names[-1]!r} of {pod} matches no device, so that pod has no allocation"
+            report(claim.resource, message, "docs/workloads.md lists the ids that are understood.")
+    return rows

@@ -132,7 +132,7 @@ def test_ecc_errors_are_given_by_block_and_in_total_with_retired_pages(root, ste
     tree.write(card / "ras", {"gpu_vram_bad_pages": pages})
     poll = stepper()
     metrics = poll()
-    assert metrics.by("type", "accel_ecc_errors_total") == {"corrected": 22, "uncorrected": 1}
+    assert metrics.by("type", "accel_ecc_errors_total") == {"corrected": 22, "uncorrected": 1, "deferred": 0}
     assert metrics.by("block", "accel_ecc_block_errors_total", type="corrected") == {"umc": 20, "gfx": 2}
     assert metrics.by("status", "accel_retired_pages") == {"retired": 299, "pending": 1, "failed": 0}
     tree.write(card / "ras", {"umc_err_count": "Query currently inaccessible"})
@@ -248,3 +248,40 @@ def test_every_sysfs_file_is_read(root, stepper):
         *identity.values(),
         "gfx10.3",
     ]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [("aca_umc",), ("umc_err_count",), ("aca_umc", "umc_err_count")],
+    ids=["current driver", "older driver", "both"],
+)
+def test_ecc_errors_are_read_from_either_file_and_counted_once(root, stepper, files):
+    tree.write(amd_card(root) / "ras", dict.fromkeys(files, "ue: 2\nce: 5\nde: 3"))
+    metrics = stepper()()
+    expected = {"uncorrected": 2, "corrected": 5, "deferred": 3}
+    assert metrics.by("type", "accel_ecc_errors_total") == expected
+    assert metrics.by("type", "accel_ecc_block_errors_total", block="umc") == expected
+
+
+def test_a_card_that_gim_hands_to_guests_is_passed_through(root, stepper):
+    tree.pci_device(root, A, 0x1002, 0x74A1, "gim")
+    assert stepper()().state(A) == "passthrough"
+
+
+@pytest.mark.parametrize(("gc", "replays"), [((9, 0), 0), ((10, 3), None), ((11, 0), None)])
+def test_the_constant_replay_count_of_newer_radeons_is_absent(root, stepper, gc, replays):
+    amd_card(root, gc=gc, pcie_replay_count=0)
+    assert stepper()()("accel_pcie_errors_total") == replays
+
+
+def test_the_default_power_limit_and_a_temperature_that_no_chip_can_have(root, stepper):
+    card = amd_card(root)
+    tree.hwmon(card, power1_cap=200_000_000, power1_cap_default=255_000_000)
+    tree.hwmon(card, temp2_label="junction", temp2_input=511_000, temp1_crit=65_535_000)
+    poll = stepper()
+    assert poll().table("power_l", "power_d", "temp") == {
+        "power_limit_watts": 200,
+        "power_default_limit_watts": 255,
+        "temperature_celsius chip": 50,
+    }
+    assert "accel_temperature_celsius" in poll.problems()

@@ -2,7 +2,6 @@ import contextlib
 import re
 import shutil
 import struct
-import subprocess
 import time
 
 import pytest
@@ -12,30 +11,8 @@ from hypothesis import strategies as st
 from exporter.backends.amd import firmware, gpu_metrics
 from exporter.demo import tree
 from tests.support import needs
+from tests.support.kernel import compiled_table, kernel_header, metrics_declarations, run_c
 from tests.support.trees import amd_card
-
-
-def kernel_header():
-    return (needs.kernel() / "include/kgd_pp_interface.h").read_text()
-
-
-def run_c(tmp_path, declarations, body):
-    (tmp_path / "t.c").write_text(
-        "#include <stdio.h>\n#include <stddef.h>\n#include <stdint.h>\n#include <string.h>\n"
-        f"{declarations}\nint main(void) {{ {body} }}"
-    )
-    return subprocess.run(
-        [needs.compile_c(tmp_path / "t.c", tmp_path / "t")], capture_output=True, check=True
-    ).stdout
-
-
-def metrics_declarations():
-    header = kernel_header()
-    sizes = re.findall(r"(?m)^#define (?:NUM_|MAX_).*", header)
-    partitions = re.findall(r"(?ms)^struct amdgpu_xcp_metrics\w* \{.*?^\};", header)
-    return "\n".join(
-        [*sizes, *partitions, header[header.index("struct metrics_table_header {") : header.rindex("#endif")]]
-    )
 
 
 def test_every_version_that_the_kernel_defines_is_decoded():
@@ -156,14 +133,14 @@ def test_hwmon_wins_over_the_table_and_the_table_fills_its_gaps(root, stepper):
     assert (metrics("accel_pcie_lanes"), metrics("accel_pcie_transfers_per_second")) == (4, 8e9)
 
 
-@pytest.mark.parametrize(("hotspot", "thermal"), [(109, 1), (55, 0)])
-def test_the_hotspot_bit_counts_only_on_a_hot_card(root, stepper, hotspot, thermal):
-    amd_card(
-        root,
-        gpu_metrics=tree.gpu_metrics(
-            (1, 3), {"temperature_hotspot": hotspot, "indep_throttle_status": 1 << 36 | 1}
-        ),
-    )
+@pytest.mark.parametrize(
+    ("hotspot", "limit", "thermal"), [(109, 110, 1), (85, 110, 0), (85, 90, 1), (109, None, 1), (85, None, 0)]
+)
+def test_the_hotspot_bit_counts_only_near_the_hotspots_limit(root, stepper, hotspot, limit, thermal):
+    table = tree.gpu_metrics((1, 3), {"temperature_hotspot": hotspot, "indep_throttle_status": 1 << 36 | 1})
+    card = amd_card(root, gpu_metrics=table)
+    if limit:
+        tree.hwmon(card, temp2_label="junction", temp2_input=hotspot * 1000, temp2_crit=limit * 1000)
     assert stepper()().by("reason", "accel_throttled") == {
         "thermal": thermal,
         "power": 1,
@@ -234,14 +211,6 @@ def test_all_ones_is_no_value(version):
     } == {None}
 
 
-def compiled_table(tmp_path, version, fields):
-    """The kernel's own struct, with these fields set and all others unsupported."""
-    assignments = "".join(f"t.{name} = {value}ull;" for name, value in fields.items())
-    body = "struct gpu_metrics_v{}_{} t; memset(&t, 0xff, sizeof t);".format(*version)
-    body += "t.common_header = (struct metrics_table_header){{sizeof t, {}, {}}};".format(*version)
-    return run_c(tmp_path, metrics_declarations(), f"{body} {assignments} fwrite(&t, sizeof t, 1, stdout);")
-
-
 # By version: a field, its raw value, and the series and value that the kernel's comments make of it.
 MEANINGS = {
     (1, 3): [
@@ -273,6 +242,7 @@ MEANINGS = {
         ("xgmi_read_data_acc[1]", 2, "link_bytes_total rx xgmi1", 2048),
         ("xgmi_write_data_acc[1]", 3, "link_bytes_total tx xgmi1", 3072),
     ],
+    (1, 7): [("mem_max_bandwidth", 5325, "roofline_memory_bytes_per_second", 5325e9)],
     (1, 8): [("xcp_stats[0].jpeg_busy[39]", 30, "video_busy_ratio jpeg", 0.3)],
     (2, 2): [
         ("temperature_gfx", 4150, "temperature_celsius chip", 41.5),
@@ -316,3 +286,31 @@ def test_every_residency_counter_has_its_reason(root, stepper, tmp_path, version
         assert [why for why, on in poll().by("reason", "accel_throttled").items() if on] == [reason] * bool(
             reason
         )
+
+
+@pytest.mark.parametrize("version", [(1, 4), (1, 5)], ids=str)
+def test_the_constant_throttle_status_of_early_mi300_tables_is_absent(root, stepper, tmp_path, version):
+    amd_card(root, gpu_metrics=compiled_table(tmp_path, version, {"throttle_status": 0}))
+    assert stepper()().table("throttled") == {}
+
+
+def test_every_width_and_speed_of_a_pcie_link_is_read(root, stepper):
+    card = amd_card(root)
+    poll = stepper()
+    for lanes, tenths in zip((1, 2, 4, 8, 12, 16), (25, 50, 80, 160, 320, 640), strict=True):
+        table = tree.gpu_metrics((1, 3), {"pcie_link_width": lanes, "pcie_link_speed": tenths})
+        tree.write(card, {"gpu_metrics": table, "current_link_width": 0, "current_link_speed": "Unknown"})
+        metrics = poll()
+        assert (metrics("accel_pcie_lanes"), metrics("accel_pcie_transfers_per_second")) == (
+            lanes,
+            tenths * 1e8,
+        )
+
+
+def test_traffic_in_both_directions_is_measured_against_both_directions_capacity(root, stepper):
+    # 20 GB/s each way, in megabits, on a link that carries 63 GB/s each way.
+    fields = {"pcie_link_width": 16, "pcie_link_speed": 320, "pcie_bandwidth_inst": 320_000}
+    amd_card(root, gpu_busy_percent=90, gpu_metrics=tree.gpu_metrics((1, 7), fields))
+    metrics = stepper()()
+    assert metrics("accel_roofline_used_ratio", ceiling="transfer") == pytest.approx(0.32, abs=0.005)
+    assert metrics("accel_bottleneck", kind="transfer") is None

@@ -29,6 +29,10 @@ SMI = {
     "pcie.link.width.current": ("accel_pcie_lanes", {}, 1),
     "ecc.errors.corrected.volatile.total": ("accel_ecc_errors_total", {"type": "corrected"}, 1),
     "ecc.errors.uncorrected.volatile.total": ("accel_ecc_errors_total", {"type": "uncorrected"}, 1),
+    "power.default_limit": ("accel_power_default_limit_watts", {}, 1),
+    "clocks.max.sm": ("accel_clock_max_hertz", {"domain": "core"}, 1e6),
+    "clocks.max.memory": ("accel_clock_max_hertz", {"domain": "memory"}, 1e6),
+    "temperature.gpu.tlimit": ("accel_nvidia_temperature_margin_celsius", {}, 1),
     "remapped_rows.correctable": ("accel_nvidia_remapped_rows", {"type": "corrected"}, 1),
     "clocks_event_reasons_counters.sw_power_cap": (
         "accel_throttled_seconds_total",
@@ -116,7 +120,7 @@ def test_gpm_links_and_identity(root, gpus):
         "rx": 300 * MIB,
     }
     assert metrics.by("direction", "accel_link_bytes_total", link="nvlink1") == {"tx": 3072, "rx": 5120}
-    assert metrics.by("type", "accel_link_errors_total") == {"crc": 3, "replay": 0}
+    assert metrics.by("type", "accel_link_errors_total") == {"crc": 0, "replay": 0, "recovery": 0}
     assert metrics("accel_throttled_seconds_total", reason="thermal") == 3
     assert metrics.labels("accel_device_info").items() >= {
         ("device", address),
@@ -181,13 +185,6 @@ def test_xids_are_counted_by_code_and_outlast_the_gpu(gpus, stepper):
         assert metrics.by("code", "accel_nvidia_xid_errors_total") == {"13": 2, "79": 1}
 
 
-def test_without_a_pci_bus_the_driver_lists_the_gpus(root, gpus, stepper):
-    address = gpus.add()
-    (root / "sys/bus/pci/devices" / address).unlink()
-    tree.write(root, {f"proc/driver/nvidia/gpus/{address}/information": ""})
-    assert stepper()()("accel_power_watts", device=address) == 612.5
-
-
 def test_nvitop_exporter_agrees_on_the_same_stand_in(root, gpus, own, tmp_path):
     gpus.add(fans=1, fan0=45)
     port = free_port()
@@ -231,3 +228,107 @@ def test_a_name_that_is_not_utf_8_does_not_stop_the_reading(root, gpus, stepper)
         "NVIDIA \ufffd",
         612.5,
     )
+
+
+@pytest.mark.parametrize(
+    ("driver", "library", "seconds"),
+    [
+        ("570.172.08", None, None),
+        ("575.51.03", None, 3),
+        ("580.65.06", None, 3),
+        ("580.82.07", None, 30),
+        # WSL2 gives the version of the Windows driver.
+        ("581.15", "580.65.06", 3),
+    ],
+)
+def test_thermal_time_is_taken_from_the_fields_of_the_librarys_version(
+    gpus, stepper, driver, library, seconds
+):
+    gpus.set(driver=driver, library=library)
+    gpus.add(field251=10**9, field252=2 * 10**9, field269=10 * 10**9, field270=20 * 10**9)
+    assert stepper()()("accel_throttled_seconds_total", reason="thermal") == seconds
+
+
+def test_every_field_is_read(root, gpus):
+    numbers = {3: 11, 4: 12, 29: 13, 30: 14, 31: 1, 74: 15e9, 76: 16e9, 83: 17_000, 94: 18, 142: 19, 143: 20}
+    gpus.add(**{f"field{field}": value for field, value in (numbers | {144: 1, 145: 0}).items()})
+    assert (
+        once(root)
+        .table("ecc", "nvidia_re", "nvidia_row", "nvidia_page", "retired", "pcie_err", "energy")
+        .items()
+        >= {
+            "ecc_errors_total corrected": 11,
+            "ecc_errors_total uncorrected": 12,
+            "retired_pages retired": 27,
+            "nvidia_page_retirement_pending": 1,
+            "energy_joules_total": 17,
+            "pcie_errors_total replay": 18,
+            "nvidia_remapped_rows corrected": 19,
+            "nvidia_remapped_rows uncorrected": 20,
+            "nvidia_row_remap_pending": 1,
+            "nvidia_row_remap_failed": 0,
+        }.items()
+    )
+
+
+@pytest.mark.parametrize(
+    ("code", "action"),
+    [
+        (0, "none"),
+        (1, "gpu_reset"),
+        (2, "node_reboot"),
+        (3, "drain_p2p"),
+        (4, "drain_and_reset"),
+        (99, "code_99"),
+    ],
+)
+def test_the_drivers_recovery_action(gpus, stepper, code, action):
+    gpus.add(field230=code)
+    assert stepper()().by("action", "accel_nvidia_recovery_action") == {action: 1}
+
+
+def test_a_threshold_that_is_an_offset_is_not_a_temperature_limit(gpus, stepper):
+    first, second = gpus.add(threshold1=89, threshold2=95), gpus.add(threshold1=2**32 - 2, threshold2=0)
+    metrics = stepper()()
+    assert metrics.by("sensor", "accel_temperature_limit_celsius", device=first) == {"chip": 89, "memory": 95}
+    assert not metrics.find("accel_temperature_limit_celsius", device=second)
+
+
+def test_power_that_physics_rules_out_is_absent_adds_no_energy_and_is_logged_once(gpus, daemon):
+    gpus.add(power=20_000, power_limit=160_000, default_limit=160_000, field83=None)
+    running = daemon()
+    running.until(lambda metrics: metrics("accel_energy_joules_total"))
+    gpus.set(0, power=600_000)
+    before = running.until(lambda metrics: metrics("accel_power_watts") is None)
+    after = running.after_polls(4)
+    assert after("accel_energy_joules_total") == before("accel_energy_joules_total")
+    assert after("accel_device_up") == 1
+    assert running.log().count("far above its limit of 160 W") == 1
+    # A burst above the limit is real.
+    gpus.set(0, power=250_000)
+    running.until(lambda metrics: metrics("accel_power_watts") == 250)
+
+
+@pytest.mark.parametrize("total", [None, 0])
+def test_a_gb10_shares_the_hosts_memory_and_has_no_pcie_figures(root, gpus, stepper, total):
+    gpus.add(
+        name="NVIDIA GB10", total=total, used=0, reserved=0, width=1, generation=1, gpm20=None, gpm21=None
+    )
+    tree.write(root, {"proc/meminfo": "MemTotal: 1000 kB\nMemFree: 100 kB\nMemAvailable: 700 kB"})
+    assert stepper()().table("memory_used", "memory_total", "memory_shared", "memory_res", "pcie") == {
+        "memory_shared": 1,
+        "memory_total_bytes": 1000 * 1024,
+        "memory_used_bytes": 300 * 1024,
+    }
+
+
+def test_in_a_virtual_machine_the_widest_link_is_the_widest_seen(gpus, stepper):
+    gpus.add(name="Tesla T4", virtualization=1, width=8, generation=3)
+    poll = stepper()
+    assert poll().table("pcie_lanes", "pcie_max") == {
+        "pcie_lanes": 8,
+        "pcie_max_lanes": 8,
+        "pcie_max_transfers_per_second": 8e9,
+    }
+    gpus.set(0, width=4)
+    assert poll().table("pcie_lanes", "pcie_max_l") == {"pcie_lanes": 4, "pcie_max_lanes": 8}

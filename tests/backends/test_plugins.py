@@ -98,7 +98,7 @@ def test_numbers_labels_and_families_of_any_usual_kind_are_published(plugin, ste
                 yield metrics.THROTTLED(True, "power")
                 yield metrics.MEMORY_TOTAL(2**70)
                 yield metrics.MEMORY_USED(float("nan"))
-                yield from (metrics.TEMPERATURE(n, f"sensor{n}") for n in range(20_000))
+                yield from (metrics.TEMPERATURE(n / 1000, f"sensor{n}") for n in range(20_000))
         """,
         isolated=isolated,
     )

@@ -27,6 +27,7 @@ def test_the_demo_is_marked_moves_and_shows_several_verdicts(daemon):
         "amd",
         "furiosa",
         "intel",
+        "nvidia",
         "tenstorrent",
     }
     assert not later.find("accel_device_info", simulated="")
@@ -163,7 +164,7 @@ def test_ctrl_c_leaves_a_valid_trace(own, tmp_path, protos):
     tracer.process.send_signal(signal.SIGINT)
     assert tracer.process.wait(10) == 0
     gpus, _, tracks = read_trace(protos, path)
-    assert len(gpus) == 7
+    assert len(gpus) == 9
     assert len(tracks[0, "accel_power_watts"]) > 1
 
 

@@ -1,12 +1,14 @@
 """The alerts and recording rules, under `promtool test rules`."""
 
+import json
 import re
 import subprocess
 
 import pytest
 import yaml
 
-from tests.support import needs
+from tests.support import needs, nvml
+from tests.support.running import once
 
 FOLDER = needs.PROJECT / "deploy/prometheus"
 ALERTS = {
@@ -41,12 +43,14 @@ SUSPENDED = {
     if re.match(r"up|accel_(exporter|device|allocation)", name)
 }
 SUSPENDED[f'accel_device_state{{{CARD},state="suspended"}}'] = ON
+NO_ALERT = {"count by (alertname) (last_over_time(ALERTS[100m]))": {}}
 FAULTS = [
     ("AcceleratorLost", {f'accel_device_state{{{CARD},state="lost"}}': ON}),
     ("AcceleratorHung", {f'accel_device_state{{{CARD},state="hung"}}': ON}),
     ("AcceleratorWithoutDriver", {f'accel_device_state{{{CARD},state="no_driver"}}': ON}),
     ("AcceleratorUnreadable", {f'accel_device_state{{{CARD},state="denied"}}': ON}),
     ("AcceleratorUncorrectedEcc", {f'accel_ecc_errors_total{{{CARD},type="uncorrected"}}': "3x90 4x30"}),
+    ("AcceleratorDeferredEcc", {f'accel_ecc_errors_total{{{CARD},type="deferred"}}': "0x90 3x30"}),
     ("AcceleratorFatalXid", {f'accel_nvidia_xid_errors_total{{{CARD},code="79"}}': "_x90 1x30"}),
     ("AcceleratorFatalXid", {f'accel_nvidia_xid_errors_total{{{CARD},code="48"}}': "1x90 2x30"}),
     (
@@ -89,7 +93,43 @@ def test_a_fault_fires_its_alert_and_no_other(tmp_path, alert, fault):
 
 @pytest.mark.parametrize("fleet", [HEALTHY, SUSPENDED], ids=["healthy", "suspended"])
 def test_nothing_is_ever_pending_or_firing(tmp_path, fleet):
-    assert promtool(tmp_path, fleet, {"count(last_over_time(ALERTS[100m]))": {}}) == ""
+    assert promtool(tmp_path, fleet, NO_ALERT) == ""
+
+
+def as_if_it_went_on(metrics, busy):
+    """Two hours of the same readings, on a device that is busy for this share of the time."""
+    rates = {("accel_busy_seconds_total", d, None): busy for d in metrics.by("device", "accel_device_up")}
+    for sample in metrics.find("accel_throttled"):
+        rates["accel_throttled_seconds_total", sample.labels["device"], sample.labels["reason"]] = (
+            sample.value
+        )
+    series = {}
+    for name, labels, value, *_ in metrics.samples:
+        if "device" in labels:
+            step = 60 * rates.get((name, labels["device"], labels.get("reason")), 0)
+            pairs = ",".join(f"{key}={json.dumps(text)}" for key, text in labels.items())
+            series[f"{name}{{{NODE},{pairs}}}"] = f"{value:f}+{step:f}x120"
+    return series
+
+
+@pytest.mark.parametrize("name", needs.WHOLE_CAPTURES)
+def test_no_alert_on_a_captured_machine_idle_or_loaded(root, tmp_path, name):
+    metrics = once(needs.capture(name, root))
+    assert any(metrics.by("device", "accel_device_up").values())
+    for busy in (0, 1):
+        assert promtool(tmp_path, as_if_it_went_on(metrics, busy), NO_ALERT) == ""
+
+
+@pytest.mark.parametrize("phase", ["idle", "load"])
+@pytest.mark.parametrize("machine", ["h100", "h200-mig", "rtx4080-super"])
+def test_no_alert_on_a_captured_nvidia_machine(root, gpus, tmp_path, machine, phase):
+    gpus.add(nvml.from_smi(*nvml.nvidia_smi(machine, phase)))
+    assert promtool(tmp_path, as_if_it_went_on(once(root), phase == "load"), NO_ALERT) == ""
+
+
+def test_the_same_method_finds_a_link_that_is_narrow(root, gpus, tmp_path):
+    gpus.add(width=4)
+    assert "AcceleratorPcieLinkNarrowed" in promtool(tmp_path, as_if_it_went_on(once(root), 1), NO_ALERT)
 
 
 def test_every_alert_is_tested_and_links_to_its_runbook_entry():

@@ -115,13 +115,13 @@ def test_nvml_that_will_not_start_is_retried_with_backoff(gpus, daemon, fault, s
     exporter.until(states(gpus, "ok", "ok"))
 
 
-def test_no_child_starts_until_a_driver_is_bound(root, gpus, daemon):
+def test_no_child_starts_until_the_driver_shows_a_sign(root, gpus, daemon):
     amd_card(root)
-    address = gpus.add(driver=None)
+    tree.pci_device(root, "0000:11:00.0", 0x10DE, 0x2330, "vfio-pci", 0x030200)
     exporter = daemon()
-    assert exporter.after_polls(3).state(address) == "no_driver"
+    assert exporter.after_polls(3).state("0000:11:00.0") == "passthrough"
     assert (exporter.children(), exporter.scrape()("accel_exporter_restarts_total")) == ([], 0)
-    tree.link(root / f"sys/bus/pci/devices/{address}/driver", root / "sys/bus/pci/drivers/nvidia")
+    address = gpus.add()
     assert exporter.until(lambda metrics: metrics.state(address) == "ok").state(A) == "ok"
     assert len(exporter.children()) == 1
 

@@ -4,10 +4,6 @@ import math
 import pytest
 
 from exporter import Cost, Roofline
-from exporter.backends import registry
-from exporter.demo import tree
-from exporter.roofline import ceilings
-from tests.support.trees import A, amd_card
 
 # The paper's first figure: a two-socket, four-core Opteron X2.
 OPTERON = Roofline(peak_gflops=17.6, mem_bw_gbs=15, single_core_gflops=4.4, core_scaling=4)
@@ -65,48 +61,3 @@ def test_json_has_just_the_four_keys():
     ):
         with pytest.raises(ValueError, match=problem):
             Roofline.from_json(json.dumps(bad))
-
-
-@pytest.mark.parametrize(
-    ("model", "name"),
-    [
-        ("NVIDIA H100 80GB HBM3", "H100"),
-        ("NVIDIA H100 PCIe", "H100-PCIe"),
-        ("NVIDIA A100-SXM4-80GB", "A100"),
-        ("NVIDIA GB200", "GB200"),
-        ("AMD Instinct MI300X OAM", "MI300X"),
-        ("p150b", "p150"),
-        *(
-            (other, None)
-            for other in ("NVIDIA H100 NVL", "NVIDIA H200 NVL", "NVIDIA GH200 480GB", "NVIDIA A100-SXM4-40GB")
-        ),
-        *(
-            (other, None)
-            for other in ("NVIDIA RTX A1000", "AMD Instinct MI250X / MI250", "AMD Instinct MI300A")
-        ),
-    ],
-)
-def test_a_model_gets_its_own_ceilings_and_never_a_siblings(model, name):
-    peaks = ceilings.find(model, known_models(), {})
-    assert (peaks and peaks.name) == name
-
-
-def known_models():
-    return [peaks for vendor in registry.installed_facts() for peaks in vendor.ceilings]
-
-
-def test_every_entry_has_a_source():
-    assert len(known_models()) >= 20
-    assert [peaks.name for peaks in known_models() if "https://" not in peaks.source] == []
-
-
-def test_an_unknown_model_has_no_ceilings_until_the_configuration_gives_them(root, stepper, tmp_path):
-    amd_card(root)
-    tree.Rngd(root, 0, "0000:27:00.0")
-    assert stepper()().by("vendor", "accel_roofline_memory_bytes_per_second") == {"furiosa": 1.5e12}
-    (tmp_path / "cpu.json").write_text(OPTERON.to_json())
-    models = {"test *": {"peak_tflops": {"FP16": 40}, "mem_bw_gbs": 500}, "rngd": {"mem_bw_gbs": 1000}}
-    metrics = stepper(roofline={"models": models, "profile": "cpu.json"})()
-    assert metrics("accel_roofline_ridge_flop_per_byte", device=A, precision="fp16") == 80
-    assert metrics("accel_roofline_ridge_flop_per_byte", vendor="furiosa", precision="bf16") == 256
-    assert metrics("accel_roofline_host_memory_bytes_per_second") == 15e9

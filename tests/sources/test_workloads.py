@@ -82,6 +82,27 @@ def test_every_id_form_reaches_the_right_device(root, gpus, kubelet, stepper):
     }
 
 
+def test_the_dra_drivers_of_amd_and_intel(root, kubelet, stepper):
+    amd_card(root, B, 1)
+    amd_card(root, A, 0)
+    tree.pci_device(root, "0000:03:00.0", 0x8086, 0x56A0, "i915", 0x030000)
+    kubelet.pods = [
+        pod("amd", claim={"driver_name": "gpu.amd.com", "device_name": "gpu-1-129"}),
+        pod("intel", claim={"cdi_devices": [{"name": "intel.com/gpu=0000-03-00-0-0x56a0"}]}),
+    ]
+    assert places(stepper()()) == {"amd": (B, ""), "intel": ("0000:03:00.0", "")}
+
+
+def test_an_accelerators_id_that_matches_nothing_is_reported(root, gpus, kubelet, stepper):
+    gpus.add()
+    # HAMi's id does not name the GPU that the pod was given.
+    kubelet.pods = [pod("hami", f"{GPU0}-3", resource="nvidia.com/gpu"), pod("nic", "0000:99:00.1")]
+    poll = stepper()
+    assert places(poll()) == {}
+    assert f"the id '{GPU0}-3' of team/hami matches no device" in poll.problems()
+    assert "team/nic" not in poll.problems()
+
+
 def test_pods_that_share_a_gpu_get_a_row_each_and_only_their_measured_use(root, gpus, kubelet, stepper):
     gpus.add(process0="501 1000 60", process1="502 500 20", process2="99999 7 1")
     tree.process(root, 501, pod="team/one")

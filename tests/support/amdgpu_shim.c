@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <stdarg.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -95,10 +96,9 @@ int ioctl(int fd, unsigned long request, ...) {
 int drmGetDevice2(int fd, uint32_t flags, drmDevicePtr *out) {
     static drmPciBusInfo bus;
     static drmPciDeviceInfo ids = {.vendor_id = 0x1002, .device_id = 0x687f};
-    static drmDevice device = {.bustype = DRM_BUS_PCI, .businfo.pci = &bus, .deviceinfo.pci = &ids};
-    *out = &device;
+    *out = malloc(sizeof **out);
+    **out = (drmDevice){.bustype = DRM_BUS_PCI, .businfo.pci = &bus, .deviceinfo.pci = &ids};
     return 0;
 }
 
 int drmGetDevice(int fd, drmDevicePtr *out) { return drmGetDevice2(fd, 0, out); }
-void drmFreeDevice(drmDevicePtr *device) {}

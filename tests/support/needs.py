@@ -11,6 +11,12 @@ import pytest
 
 PROJECT = Path(__file__).resolve().parents[2]
 CAPTURES = PROJECT.parent / "shared/captures"
+# Those of healthy machines that hold a card's own files.
+WHOLE_CAPTURES = (
+    *(f"amd/{name}" for name in ("hd7870", "r7-240", "rx580", "vega56", "rx5700xt", "rx6900xt", "rx7900xtx")),
+    *(f"amd/{name}" for name in ("rx9070", "phoenix", "strixpoint", "eight-rx6900xt")),
+    *("furiosa/two-rngd", "intel/a380-i915", "intel/b580-6.16"),
+)
 # Where .ci/install puts what has no Debian package.
 CACHE = Path.home() / ".cache/accel-exporter"
 
@@ -41,7 +47,11 @@ def capture_file(name):
 
 
 def capture(name, folder):
-    with tarfile.open(capture_file(f"{name}.tar.gz")) as archive:
+    return unpack(capture_file(f"{name}.tar.gz"), folder)
+
+
+def unpack(file, folder):
+    with tarfile.open(file) as archive:
         archive.extraction_filter = getattr(tarfile, "tar_filter", None)
         archive.extractall(folder)
     return folder
@@ -49,6 +59,10 @@ def capture(name, folder):
 
 def kernel():
     return path(CACHE / "linux/drivers/gpu/drm/amd", "the kernel's amdgpu source; .ci/install unpacks it")
+
+
+def xe_header():
+    return path(CACHE / "linux/include/uapi/drm/xe_drm.h", "the kernel's xe_drm.h; .ci/install unpacks it")
 
 
 def compile_c(source, output, *flags):

@@ -24,6 +24,7 @@ HOPPER = {
     "temperature": 61,
     "power": 612_500,
     "power_limit": 700_000,
+    "default_limit": 700_000,
     "clock0": 1980,
     "clock1": 1980,
     "clock2": 2619,
@@ -51,9 +52,8 @@ NVLINK = {
     "field90": 26562,
     "field138": "0 +1000",
     "field139": "0 +2000",
-    "field38": 1,
-    "field45": 2,
-    "field52": 0,
+    "field165": 1,
+    **dict.fromkeys(("field161", "field162", "field163"), 0),
 }
 
 
@@ -147,6 +147,12 @@ FROM_SMI = {
     "ecc.errors.corrected.volatile.total": ("field3", 1),
     "ecc.errors.uncorrected.volatile.total": ("field4", 1),
     "remapped_rows.correctable": ("field142", 1),
+    "power.default_limit": ("default_limit", 1000),
+    "clocks.max.sm": ("max_clock1", 1),
+    "clocks.max.memory": ("max_clock2", 1),
+    "temperature.gpu.tlimit": ("margin", 1),
+    "pcie.link.width.max": ("max_width", 1),
+    "pcie.link.gen.max": ("max_generation", 1),
     "clocks_event_reasons_counters.sw_power_cap": ("field74", 1000),
 }
 
@@ -155,6 +161,7 @@ def from_smi(fields, instances):
     keys = {key: round(float(fields[f]) * scale) for f, (key, scale) in FROM_SMI.items() if f in fields}
     keys |= {"name": fields["name"], "uuid": fields["uuid"], "serial": fields.get("serial")}
     keys |= {"vbios": fields["vbios_version"], "reasons": int(fields["clocks_event_reasons.active"], 16)}
+    keys["architecture"] = 8 if "RTX 40" in fields["name"] else 9
     keys["fans"] = 1 if "fan.speed" in fields else None
     for index, (instance, used, total, sms, profile, uuid) in enumerate(instances):
         keys |= mig(index, instance, profile, sms, total, used, uuid)

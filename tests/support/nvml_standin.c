@@ -2,6 +2,7 @@
  *
  * NVML_SCENARIO names a file of key=value lines, read again whenever it is replaced. A key that is not
  * there is NOT_SUPPORTED. A value is text, a number, "START +PER_SECOND" for a counter, or "!CODE".
+ * "field161" answers for every scope, unless there is a "field161/2".
  * A key that ends in "fault" is hang, hang-all (holding the library's lock), crash, lost or "!CODE".
  * -DOLD_DRIVER leaves out the functions that a 470 driver lacks.
  */
@@ -152,6 +153,12 @@ nvmlReturn_t nvmlSystemGetDriverVersion(char *out, unsigned size) {
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlSystemGetNVMLVersion(char *out, unsigned size) {
+    TRY(enter(NULL));
+    snprintf(out, size, "13.%s", find("library") ?: driver_at_init);
+    return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
     TRY(enter(NULL));
     for (*count = 0; find("gpu%u.bus", *count);) ++*count;
@@ -184,6 +191,15 @@ NUMBER(GetNumFans, unsigned, "fans")
 NUMBER(GetFanSpeed, unsigned, "fan0")
 NUMBER(GetCurrentClocksThrottleReasons, unsigned long long, "reasons")
 NUMBER(GetGpuInstanceId, unsigned, "instance")
+NUMBER(GetVirtualizationMode, nvmlGpuVirtualizationMode_t, "virtualization")
+NUMBER(GetPowerManagementDefaultLimit, unsigned, "default_limit")
+NUMBER(GetMemoryBusWidth, unsigned, "bus_width")
+NUMBER(GetNumGpuCores, unsigned, "cores")
+nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t d, nvmlPciInfo_t *out) { return text(d, "bus", out->busId, sizeof out->busId); }
+nvmlReturn_t nvmlDeviceGetMaxClockInfo(nvmlDevice_t d, nvmlClockType_t clock, unsigned *out) ANSWER(numbered("max_clock", clock), *out)
+nvmlReturn_t nvmlDeviceGetMaxCustomerBoostClock(nvmlDevice_t d, nvmlClockType_t clock, unsigned *out) ANSWER(numbered("boost", clock), *out)
+nvmlReturn_t nvmlDeviceGetTemperatureThreshold(nvmlDevice_t d, nvmlTemperatureThresholds_t which, unsigned *out) ANSWER(numbered("threshold", which), *out)
+nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t d, unsigned link, nvmlEnableState_t *out) ANSWER(numbered("link", link), *out)
 nvmlReturn_t nvmlDeviceGetFanSpeed_v2(nvmlDevice_t d, unsigned fan, unsigned *out) ANSWER(numbered("fan", fan), *out)
 nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t d, nvmlClockType_t clock, unsigned *out) ANSWER(numbered("clock", clock), *out)
 nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t d, nvmlTemperatureSensors_t sensor, unsigned *out) ANSWER("temperature", *out)
@@ -237,7 +253,9 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t d, int count, nvmlFieldValue_
     TRY(enter(d));
     for (nvmlFieldValue_t *field = fields; field < fields + count; field++) {
         double value = 0;
-        field->nvmlReturn = number(d, numbered("field", field->fieldId), &value);
+        char scoped[32];
+        snprintf(scoped, sizeof scoped, "field%u/%u", field->fieldId, field->scopeId);
+        field->nvmlReturn = number(d, find("%s.%s", d->key, scoped) ? scoped : numbered("field", field->fieldId), &value);
         field->valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
         field->value.ullVal = value;
         /* An H200 has the PCIe counters in 32 bits. The stand-in has one of each width. */
@@ -247,6 +265,13 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t d, int count, nvmlFieldValue_
             field->value.ullVal |= 0xdeadull << 32;
         }
     }
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t d, nvmlGpuFabricInfo_t *out) {
+    TRY(enter(d));
+    GET("fabric_state", out->state);
+    GET("fabric_status", out->status);
     return NVML_SUCCESS;
 }
 
@@ -311,6 +336,19 @@ nvmlReturn_t nvmlGpmQueryDeviceSupport(nvmlDevice_t d, nvmlGpmSupport_t *out) AN
 nvmlReturn_t nvmlGpmSampleAlloc(nvmlGpmSample_t *out) { *out = calloc(1, sizeof **out); return NVML_SUCCESS; }
 nvmlReturn_t nvmlGpmSampleFree(nvmlGpmSample_t sample) { free(sample); return NVML_SUCCESS; }
 nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t d, nvmlGpmSample_t sample) { return nvmlGpmMigSampleGet(d, -1, sample); }
+
+nvmlReturn_t nvmlDeviceGetMarginTemperature(nvmlDevice_t d, nvmlMarginTemperature_t *out) ANSWER("margin", out->marginTemperature)
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t d, nvmlGpuFabricInfoV_t *any) {
+    nvmlGpuFabricInfo_v2_t *out = (nvmlGpuFabricInfo_v2_t *)any;
+    TRY(enter(d));
+    if (out->version != nvmlGpuFabricInfo_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    GET("fabric_health", out->healthMask);
+    GET("fabric_state", out->state);
+    GET("fabric_status", out->status);
+    memcpy(out->clusterUuid, "SECRET-CLUSTER-1", sizeof out->clusterUuid);
+    return NVML_SUCCESS;
+}
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t d, nvmlMemory_v2_t *out) {
     return out->version == nvmlMemory_v2 ? memory(d, out) : NVML_ERROR_ARGUMENT_VERSION_MISMATCH;

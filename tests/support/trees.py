@@ -21,11 +21,27 @@ def amd_card(root, address=A, number=0, gc=None, **files):
     return folder
 
 
-def kfd_partitions(root, address, count, first_minor=128):
+def put_behind(root, address, *ports):
+    """Moves a device below bridges, each given as (vendor, lanes, GT/s), the one nearest to the CPU first."""
+    link = root / "sys/bus/pci/devices" / address
+    old, folder = link.resolve(), root / "sys/devices/pci0000:80"
+    driver = (old / "driver").resolve()
+    for number, (vendor, lanes, speed) in enumerate(ports):
+        folder /= f"0000:{0x80 + number:02x}:00.0"
+        tree.write(folder, {"vendor": f"{vendor:#06x}", "class": "0x060400"})
+        tree.pcie_link(folder, speed, lanes)
+    new = old.rename(folder / address)
+    for path, target in ((link, new), (new / "driver", driver)):
+        path.unlink()
+        tree.link(path, target)
+    return new
+
+
+def kfd_partitions(root, address, count, first_minor=128, units=304):
     """An MI300X split into `count` partitions, with the platform devices of all but the first."""
     for number in range(count):
         facts = {
-            "simd_count": 1216 // count,
+            "simd_count": 4 * units // count,
             "simd_per_cu": 4,
             "gfx_target_version": 90402,
             "location_id": int(address[5:7], 16) << 8 | number,

@@ -67,10 +67,10 @@ def test_the_demo_is_marked_and_fits_the_screen(daemon, browser, width, scheme, 
         browser.expect,
     )
     expect(page.locator("#simulated")).to_be_visible()
-    expect(page.locator("article")).to_have_count(7)
+    expect(page.locator("article")).to_have_count(9)
     expect(page.locator(".pe")).to_have_count(16)
     expect(page.get_by_text("Shader launcher").first).to_be_visible()
-    expect(page.get_by_text("Memory-bound")).to_be_visible()
+    expect(page.get_by_text("Memory-bound").first).to_be_visible()
     expect(page.locator("body")).to_have_css("background-color", background)
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     page.get_by_text("show all 23").click()

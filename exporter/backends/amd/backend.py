@@ -33,6 +33,9 @@ class AmdBackend:
         name="amd",
         display_name="AMD",
         ceilings=CEILINGS,
+        resources=r"(gpu\.)?amd\.com(/(gpu|[a-z]px_nps\d))?",
+        # The DRA driver names a device by the numbers of its card and its render node.
+        id_forms=((r"(?:gpu\.amd\.com/)?gpu-\d+-(\d+)", r"/dev/dri/renderD\1"),),
         signs_of_use=(m.MEMORY_USED, m.GTT_USED),
         identifying_files=("unique_id", "serial_number"),
         identifying_text={"properties": r"(?m)^(?:unique_id|hive_id) ([1-9]\d*)"},
@@ -57,6 +60,7 @@ class AmdBackend:
             drivers=("amdgpu", "radeon"),
             ignore=MANAGEMENT_DISPLAYS,
             names=MODEL_NAMES,
+            passthrough=("gim",),
         )
         self._topology = kfd.Topology(root)
         self._processes = kfd.Processes(root)
@@ -68,7 +72,13 @@ class AmdBackend:
         gpus = self._topology.gpus()
         if not self._bus.exists():
             devices = [
-                Device(vendor="amd", id=address, driver="amdgpu", model=self._bus.model(gpu.device_id))
+                Device(
+                    vendor="amd",
+                    id=address,
+                    driver="amdgpu",
+                    pci_id=f"{VENDOR_ID:04x}:{gpu.device_id:04x}",
+                    model=self._bus.model(gpu.device_id),
+                )
                 for address, gpu in gpus.items()
             ]
         return [gpus[device.id].describe(device) if device.id in gpus else device for device in devices]

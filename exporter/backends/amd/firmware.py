@@ -31,12 +31,15 @@ PCIE_ERRORS = {
     "pcie_nak_sent_count_acc": "nak_sent",
     "pcie_nak_rcvd_count_acc": "nak_received",
 }
+PCIE_WIDTHS = (1, 2, 4, 8, 12, 16)
 # In tenths of a GT/s. Some firmware puts the generation's number here instead.
 PCIE_SPEEDS = (25, 50, 80, 160, 320, 640)
 # The SMU_THROTTLER_* bits of indep_throttle_status, without those that are about an APU's CPU.
 THROTTLE_BITS = {"power": 0xFF | 1 << 56, "current": 0xCF << 16, "thermal": 0xBFFD << 32, "other": 1 << 57}
-# RDNA 3 firmware can leave the hotspot bit set on a cool card. No part throttles below this.
-HOTSPOT_BIT, COOL_CELSIUS = 1 << 36, 80
+# RDNA 3 and 4 leave the hotspot bit set on a cool card, so it counts only this near to the hotspot's limit.
+HOTSPOT_BIT, NEAR_CELSIUS = 1 << 36, 10
+# The limit on the captured RX 6900 XT, 7900 XTX and 9070, for a card that gives none.
+USUAL_HOTSPOT_LIMIT = 110
 RESIDENCIES = {
     "power": (
         "ppt_residency_acc",
@@ -61,11 +64,13 @@ class FirmwareTable:
         self._partitions = gpu.partitions if gpu else ()
         self._wide_energy = device.architecture == "gfx90a"
         self._last: tuple[Table, float] | None = None
-        self.has_link = self.has_replays = False
+        # The lanes and the speed of the link to the slot.
+        self.link: tuple[int, float] | None = None
+        self.has_replays = False
         self.memory_busy: float | None = None
 
-    def read(self) -> Iterator[Reading]:
-        self.has_link, self.memory_busy = False, None
+    def read(self, hotspot_limit: float | None) -> Iterator[Reading]:
+        self.link = self.memory_busy = None
         data = self._files.read("gpu_metrics")
         if data is None:
             return
@@ -78,12 +83,13 @@ class FirmwareTable:
             return
         now = time.monotonic()
         yield from self._sensors(table)
-        yield from self._pcie(table)
-        yield from _throttle_status(table)
+        self.link = _link(table)
+        yield from _throttle_status(table, hotspot_limit or USUAL_HOTSPOT_LIMIT)
         if self._last and table.version >= (1, 6):
             yield from _residency(table, self._last[0], now - self._last[1])
         self._last = table, now
         if (1, 4) <= table.version < (2, 0):
+            yield m.PEAK_BANDWIDTH(scaled(table.one("mem_max_bandwidth") or None, 10**9))
             yield from _xgmi(table)
             yield from self._instinct_pcie(table)
             yield from self._instinct_activity(table)
@@ -103,14 +109,6 @@ class FirmwareTable:
         yield m.MEMORY_BUSY(self.memory_busy)
         video = table.one("average_vcn_activity" if table.version >= (3, 0) else "average_mm_activity")
         yield m.VIDEO_BUSY(_ratio(video, 100 * per_unit), "codec")
-
-    def _pcie(self, table: Table) -> Iterator[Reading]:
-        # A card has a bridge of its own. sysfs shows the link behind it; this is the one to the slot.
-        width, speed = table.one("pcie_link_width"), table.one("pcie_link_speed")
-        if width in (1, 2, 4, 8, 12, 16) and speed in PCIE_SPEEDS:
-            self.has_link = True
-            yield m.PCIE_WIDTH(width)
-            yield m.PCIE_SPEED(scaled(speed, 100_000_000))
 
     def _instinct_pcie(self, table: Table) -> Iterator[Reading]:
         yield from (m.PCIE_ERRORS(table.one(field), kind) for field, kind in PCIE_ERRORS.items())
@@ -134,10 +132,15 @@ class FirmwareTable:
             yield m.UTILIZATION(_mean_ratio(dies[: node.dies]), partition=str(node.number))
 
 
-def _throttle_status(table: Table) -> Iterator[Reading]:
+def _link(table: Table) -> tuple[int, float] | None:
+    width, speed = table.one("pcie_link_width"), table.one("pcie_link_speed")
+    return (width, speed * 1e8) if width and speed and width in PCIE_WIDTHS and speed in PCIE_SPEEDS else None
+
+
+def _throttle_status(table: Table, hotspot_limit: float) -> Iterator[Reading]:
     status = table.one("indep_throttle_status")
     if status is not None:
-        if (table.one("temperature_hotspot") or COOL_CELSIUS) < COOL_CELSIUS:
+        if (table.one("temperature_hotspot") or 0) < hotspot_limit - NEAR_CELSIUS:
             status &= ~HOTSPOT_BIT
         yield from (m.THROTTLED(int(bool(status & bits)), reason) for reason, bits in THROTTLE_BITS.items())
     elif (status := table.one("throttle_status")) is not None:

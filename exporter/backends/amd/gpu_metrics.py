@@ -97,7 +97,13 @@ _V1_1 = {
     "throttle_status": (68, "I"),
     **_run(74, "H", "pcie_link_width pcie_link_speed"),
 }
-_V1_7 = {**_instinct(24, 68, 96, 136), **_residency(40), **_naks(128), "xgmi_link_status": (264, "8H")}
+_V1_7 = {
+    "mem_max_bandwidth": (16, "Q"),
+    **_instinct(24, 68, 96, 136),
+    **_residency(40),
+    **_naks(128),
+    "xgmi_link_status": (264, "8H"),
+}
 _V2_2 = {**_apu(4, 108), "indep_throttle_status": (120, "Q")}
 
 LAYOUTS: dict[tuple[int, int], Layout] = {
@@ -105,13 +111,13 @@ LAYOUTS: dict[tuple[int, int], Layout] = {
     (1, 1): _V1_1,
     (1, 2): _V1_1,
     (1, 3): {**_V1_1, "indep_throttle_status": (112, "Q")},
-    (1, 4): {**_instinct(24, 48, 72, 104), "vcn_activity": (16, "4H"), "throttle_status": (40, "I")},
+    # The kernel writes a constant 0 into the `throttle_status` of 1.4 and 1.5.
+    (1, 4): {**_instinct(24, 48, 72, 104), "vcn_activity": (16, "4H")},
     (1, 5): {
         **_instinct(88, 112, 136, 176),
         **_naks(168),
         "vcn_activity": (16, "4H"),
         "jpeg_activity": (24, "32H"),
-        "throttle_status": (104, "I"),
     },
     (1, 6): {**_instinct(16, 60, 88, 128), **_residency(32), **_naks(120), **_partitions(312, 168, 32)},
     (1, 7): {**_V1_7, **_partitions(344, 232, 32)},
@@ -144,6 +150,7 @@ ATTRIBUTES = {
     3: "curr_socket_power",
     4: "average_gfx_activity",
     5: "average_umc_activity",
+    6: "mem_max_bandwidth",
     7: "energy_accumulator",
     9: "accumulation_counter",
     10: "prochot_residency_acc",

@@ -59,6 +59,8 @@ class Gpu(Struct, frozen=True):
             uuid=f"{self.unique_id:016x}" if self.unique_id else "",
             aliases=device.aliases or (self.nodes[0].render_node,),
             partitions=partitions,
+            # A container may be shown only some of the partitions.
+            cores=None if partitions or self.nodes[0].number else self.nodes[0].compute_units,
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -29,7 +30,10 @@ MEMORY_USE = {"mem_info_vram_used": m.MEMORY_USED, "mem_info_gtt_used": m.GTT_US
 # These change only when the driver binds anew.
 MEMORY_SIZES = {"mem_info_vram_total": m.MEMORY_TOTAL, "mem_info_gtt_total": m.GTT_TOTAL}
 CHIP = m.TEMPERATURE.series("chip")
-ECC_TYPES = {"ce": "corrected", "ue": "uncorrected"}
+HOTSPOT_LIMIT = m.TEMPERATURE_LIMIT.series("hotspot")
+ECC_TYPES = {"ce": "corrected", "ue": "uncorrected", "de": "deferred"}
+# A block's errors are in one of these. Where a driver has both, they are the same errors.
+ERROR_FILE = re.compile(r"aca_(\w+)|(\w+)_err_count")
 PAGE_STATUS = {"R": "retired", "P": "pending", "F": "failed"}
 # How long past its autosuspend delay a card is left alone; the kernel rounds that timer up to a second.
 REST_MARGIN_SECONDS = 1.5
@@ -50,6 +54,8 @@ class AmdReader:
         self._link = pci.Link(files)
         self._table = FirmwareTable(files, device, gpu)
         self._ras = files.names("ras")
+        matches = filter(None, map(ERROR_FILE.fullmatch, self._ras))
+        self._error_files = {match[1] or match[2]: match.string for match in matches}
         self._sizes: dict[str, int | None] = {}
         self._rest_until: float | None = None
         self._awake_until = 0.0
@@ -69,18 +75,25 @@ class AmdReader:
         for file, metric in MEMORY_SIZES.items():
             size = self._sizes[file] = self._sizes.get(file) or self._files.integer(file)
             yield metric(size)
-        # Of two readings the later wins, and the firmware's table is less reliable than hwmon.
-        table = list(self._table.read())
-        yield from self._link.limits if self._table.has_link else self._link.read()
-        yield from table
         sensors = self._sensors.read()
+        # Of two readings the later wins, and the firmware's table is less reliable than hwmon.
+        table = list(self._table.read(next((r.value for r in sensors if r.series == HOTSPOT_LIMIT), None)))
+        yield from table
+        if link := self._table.link:
+            # Without the card's bridges in sight, sysfs has only the limits of the link inside the card.
+            yield from self._link.readings(*link, slot_is_hidden=not self._link.slot_is_known)
+        else:
+            yield from self._link.read()
         if CHIP not in [reading.series for reading in sensors]:
             yield from _hotspot_as_chip([*table, *sensors])
         yield from sensors
         memory_busy = self._files.percent("mem_busy_percent")
         yield m.MEMORY_BUSY(memory_busy)
         if not self._table.has_replays:
-            yield m.PCIE_ERRORS(self._files.integer("pcie_replay_count"), "replay")
+            replays = self._files.integer("pcie_replay_count")
+            # From gfx10 on, older kernels have this file and fill it with a constant 0.
+            constant = replays == 0 and re.match(r"gfx1\d", self.device.architecture)
+            yield m.PCIE_ERRORS(None if constant else replays, "replay")
         if self._ras:
             yield from self._ecc()
             yield from self._bad_pages()
@@ -112,16 +125,18 @@ class AmdReader:
                 self._rest_until = now + delay / 1000 + REST_MARGIN_SECONDS
 
     def _ecc(self) -> Iterator[Reading]:
-        totals: dict[str, int | None] = {}
-        for file in self._ras:
-            if file.endswith("_err_count"):
-                fields = self._files.fields(f"ras/{file}")
-                for key, kind in ECC_TYPES.items():
-                    count, total = parse_count(fields.get(key)), totals.get(kind, 0)
-                    yield m.ECC_BLOCK_ERRORS(count, file.removesuffix("_err_count"), kind)
-                    # A sum that lacks a block would look like a restarted counter.
-                    totals[kind] = None if count is None or total is None else total + count
-        yield from (m.ECC_ERRORS(total, kind) for kind, total in totals.items())
+        totals: dict[str, int] = {}
+        whole = True
+        for block, file in self._error_files.items():
+            fields = self._files.fields(f"ras/{file}")
+            counts = {kind: parse_count(fields[key]) for key, kind in ECC_TYPES.items() if key in fields}
+            whole = whole and {"corrected", "uncorrected"} <= counts.keys() and None not in counts.values()
+            for kind, count in counts.items():
+                yield m.ECC_BLOCK_ERRORS(count, block, kind)
+                totals[kind] = totals.get(kind, 0) + (count or 0)
+        # A sum that lacks a block would look like a restarted counter.
+        if whole:
+            yield from (m.ECC_ERRORS(total, kind) for kind, total in totals.items())
 
     def _bad_pages(self) -> Iterator[Reading]:
         listing = self._files.read("ras/gpu_vram_bad_pages", long=True)

@@ -1,15 +1,26 @@
-"""Finds NVIDIA GPUs on the bus. NVML is imported only in the child process that reads them."""
+"""Finds NVIDIA GPUs. NVML is imported only in the child process that reads them."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from exporter.backends.nvidia.ceilings import CEILINGS
 from exporter.backends.protocol import Reader
 from exporter.linux import pci
 from exporter.linux.files import Files
-from exporter.model.device import Device
+from exporter.linux.recording import OWN_FOLDER
+from exporter.model.device import Device, DeviceError, State
 from exporter.vendor import Vendor
 
+if TYPE_CHECKING:
+    from exporter.backends.nvidia.library import Library
+
 PROC_GPUS = "proc/driver/nvidia/gpus"
+# Any of these shows that the driver is there, whatever the bus shows. WSL2 has only /dev/dxg.
+SIGNS = ("dev/nvidiactl", "dev/dxg", "proc/driver/nvidia", f"{OWN_FOLDER}/nvml")
 
 
 class NvidiaBackend:
@@ -18,6 +29,7 @@ class NvidiaBackend:
         name="nvidia",
         display_name="NVIDIA",
         ceilings=CEILINGS,
+        resources=r"nvidia\.com/(gpu|mig-).*|gpu\.nvidia\.com",
         id_forms=(
             # A time-sliced replica on GKE.
             r"(?P<device>.+)/vgpu\d+",
@@ -26,7 +38,9 @@ class NvidiaBackend:
         ),
         partition_variable="NVIDIA_VISIBLE_DEVICES",
         lists_processes=True,
+        identifying_text={"answers.json": r'(?:UUID": "(?:[A-Z]+-)?|Serial": ")([^"]+)'},
     )
+    _library: Library
 
     def __init__(self, root: Files) -> None:
         self._root = root
@@ -38,15 +52,44 @@ class NvidiaBackend:
             return devices
         return [Device(vendor="nvidia", id=name, driver="nvidia") for name in self._root.names(PROC_GPUS)]
 
+    def should_list(self, found: Sequence[Device]) -> bool:
+        candidates = _for_nvml(found)
+        # Starting NVML would wake a GPU that is suspended.
+        for device in candidates:
+            self.check(device)
+        return bool(candidates) or any(map(self._root.inode, SIGNS))
+
     def check(self, device: Device) -> None:
-        pci.require_awake(self._bus.files(device))
+        pci.require_awake(self._files(device))
 
     def start(self) -> None:
-        from exporter.backends.nvidia import library
+        from exporter.backends.nvidia import inventory
 
-        library.start()
+        self._library = inventory.start(self._root)
+
+    def list_devices(self, found: Sequence[Device]) -> Iterable[Device]:
+        from exporter.backends.nvidia import inventory
+
+        # A card without a driver may be one that NVML does not count.
+        return inventory.devices(self._library, sum(device.driver == "nvidia" for device in found))
 
     def open(self, device: Device) -> Reader:
+        from exporter.backends.nvidia import inventory
         from exporter.backends.nvidia.reader import NvidiaReader
 
-        return NvidiaReader(device, self._bus.files(device))
+        try:
+            handle = inventory.handle(self._library, device)
+        except DeviceError as error:
+            # Unless NVML knows better, a card that shows no driver has none.
+            if error.state is State.ERROR:
+                self._bus.files(device)
+            raise
+        return NvidiaReader(device, handle, self._files(device), self._root)
+
+    def _files(self, device: Device) -> Files:
+        """Some sandboxes and mocks show no `driver` link, so a card without one is still tried."""
+        return self._bus.files(device if device.driver else replace(device, driver="nvidia"))
+
+
+def _for_nvml(devices: Sequence[Device]) -> list[Device]:
+    return [device for device in devices if device.driver in ("", "nvidia")]

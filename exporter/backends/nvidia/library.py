@@ -1,119 +1,203 @@
-"""Calls into NVML, and decides once what each of its errors means."""
+"""NVIDIA's library, behind the few operations that a recording can also answer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import ctypes
+import struct
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import pynvml as nvml
 
 from exporter.model.device import DeviceError, State
-from exporter.model.problems import report
 
-_LOST = State.LOST, "Look for XID 79 in dmesg; the GPU needs a reset or the node a reboot."
-_UNKNOWN_FIX = (
-    "In a container this usually means that a systemd reload took the device nodes from its cgroup: "
-    "restart the container, and inject the GPUs with CDI. Otherwise look in dmesg."
-)
-# Errors that are about the device or the driver, not about one call.
-_FATAL = {
-    nvml.NVML_ERROR_GPU_IS_LOST: _LOST,
-    nvml.NVML_ERROR_GPU_NOT_FOUND: _LOST,
-    nvml.NVML_ERROR_RESET_REQUIRED: (State.ERROR, "Reset the GPU with nvidia-smi --gpu-reset."),
-    nvml.NVML_ERROR_UNINITIALIZED: (State.ERROR, ""),
-    nvml.NVML_ERROR_DRIVER_NOT_LOADED: (
-        State.NO_DRIVER,
-        "Load the driver; in a container, pass the GPUs in.",
-    ),
-    nvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
-        State.NO_DRIVER,
-        "Install the driver's libnvidia-ml.so.1; in a container, use NVIDIA's container runtime.",
-    ),
-    nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
-        State.ERROR,
-        "The driver was upgraded: reload its kernel modules, or reboot.",
-    ),
-}
-_DENIED = State.DENIED, "Give the exporter access to /dev/nvidiactl and /dev/nvidia*."
-# Errors that stop a device from being opened, though an ordinary call may give them harmlessly.
-_AT_OPENING = {
-    nvml.NVML_ERROR_NO_PERMISSION: _DENIED,
-    nvml.NVML_ERROR_OPERATING_SYSTEM: _DENIED,
-    nvml.NVML_ERROR_NOT_FOUND: (State.ERROR, "NVML does not list it. In a container, pass this GPU in."),
-}
-_MIG_FIX = (
-    "Under MIG, the exporter needs the monitor capability: /dev/nvidia-caps, or the chart's nvidia.mig."
-)
-UNSUPPORTED = frozenset(
-    (
-        nvml.NVML_ERROR_NOT_SUPPORTED,
-        nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-        nvml.NVML_ERROR_NO_PERMISSION,
-        nvml.NVML_ERROR_INVALID_ARGUMENT,
-        nvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
-        nvml.NVML_ERROR_DEPRECATED,
-    )
-)
-_NOTHING_NOW = (nvml.NVML_ERROR_TIMEOUT, nvml.NVML_ERROR_NOT_FOUND, nvml.NVML_ERROR_NO_DATA)
+NAME = "libnvidia-ml.so.1"
+# A field's id and its scope, such as a link's number.
+FieldKey = tuple[int, int]
+# nvmlFieldValue_t: id, scope, two times, type, result and value. Unpacking it whole is several times
+# cheaper than the binding's attribute access.
+FIELD_VALUE = struct.Struct("=24xII8s")
+# By nvmlValueType_t.
+VALUE_FORMATS = {kind: struct.Struct(f"={code}").unpack_from for kind, code in enumerate("dIQQqiH")}
+# NVML refreshes its samples every 100 ms, and asks for more than that between two.
+SHORTEST_SPAN_SECONDS = 0.12
+MOST_EVENTS_PER_POLL = 1000
 
 
-def start() -> None:
-    required(nvml.nvmlInit)
+class Handle(Protocol):
+    """One GPU or MIG device. Each method may raise `NVMLError`."""
+
+    def ask(self, function: Callable[..., Any], *arguments: int) -> Any:
+        """Calls a function of the binding. One of the whole system is not given the handle."""
+
+    def fields(self, keys: tuple[FieldKey, ...]) -> list[tuple[int, int, float]]:
+        """Each field's result code, type and value."""
+
+    def profile(self, instance: int | None, ids: Sequence[int]) -> dict[int, float]:
+        """GPM's figures since the last call, for the GPU or one of its instances. Empty the first time."""
+
+    def xids(self) -> list[int]:
+        """The errors since the last call. The first call starts listening."""
+
+    def mig_device(self, index: int) -> Handle: ...
+
+    def free_profiles(self) -> None:
+        """Forgets GPM's samples, which are of no use once the instances have changed."""
+
+    def close(self) -> None: ...
 
 
-def required(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A call without which the device cannot be read."""
-    try:
-        return function(*arguments)
-    except nvml.NVMLError as error:
-        raise failure(error.value) from None
+class Library(Protocol):
+    def count(self) -> int: ...
+
+    def by_index(self, index: int) -> Handle: ...
+
+    def by_address(self, address: str) -> Handle: ...
 
 
-def failure(code: int) -> DeviceError:
-    state, fix = _FATAL.get(code) or _AT_OPENING.get(code) or (State.ERROR, _UNKNOWN_FIX)
-    return DeviceError(state, f"NVML: {nvml.NVMLError(code)}", fix)
-
-
-def check(code: int) -> None:
-    if code in _FATAL:
-        raise failure(code)
-
-
-class Calls:
-    """Calls on one handle. Each gives `None` for no answer, and is not made again if it is unsupported."""
-
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
-        self.answers = 0
-        self.last_error: int | None = None
-        self._unsupported: dict[object, int] = {}
-
-    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self.attempt((function, arguments), function, self.handle, *arguments)
-
-    def attempt(self, key: object, function: Callable[..., Any], *arguments: Any) -> Any:
-        """For a call whose arguments vary, or that takes no handle. `key` names it."""
-        if key in self._unsupported:
-            if self._unsupported[key] == nvml.NVML_ERROR_NO_PERMISSION:
-                report(function.__name__, "NVML does not permit this call", _MIG_FIX)
-            return None
+class LiveLibrary:
+    def __init__(self) -> None:
+        # The binding would turn every failure to load into "Not Found".
         try:
-            result = function(*arguments)
+            ctypes.CDLL(NAME)["nvmlInitWithFlags"]
+        except (OSError, AttributeError) as error:
+            if str(error).startswith(f"{NAME}: cannot open shared object file: No such"):
+                fix = f"Install the driver's {NAME}; in a container, use NVIDIA's container runtime."
+                raise DeviceError(State.NO_DRIVER, f"NVML: {error}", fix) from None
+            fix = f"Install the {NAME} of the running driver, and the libraries that it needs."
+            raise DeviceError(State.ERROR, f"NVML cannot be loaded: {error}", fix) from None
+        nvml.nvmlInit()
+
+    def count(self) -> int:
+        return int(nvml.nvmlDeviceGetCount())
+
+    def by_index(self, index: int) -> Handle:
+        return LiveHandle(nvml.nvmlDeviceGetHandleByIndex(index))
+
+    def by_address(self, address: str) -> Handle:
+        domain, _, rest = address.partition(":")
+        return LiveHandle(nvml.nvmlDeviceGetHandleByPciBusId(f"{domain:0>8}:{rest}".upper()))
+
+
+class LiveHandle:
+    def __init__(self, pointer: Any) -> None:
+        self._pointer = pointer
+        self._batch: tuple[tuple[FieldKey, ...], Any] = (), None
+        self._profilers: dict[int | None, _Profiler] = {}
+        self._events: Any = None
+
+    def ask(self, function: Callable[..., Any], *arguments: int) -> Any:
+        try:
+            return function() if function in _OF_SYSTEM else function(self._pointer, *arguments)
+        except UnicodeDecodeError as error:
+            # The binding decodes names strictly.
+            return error.object.decode(errors="replace")
+
+    def fields(self, keys: tuple[FieldKey, ...]) -> list[tuple[int, int, float]]:
+        # The binding's own wrapper builds the batch anew at each call, which costs more than the call.
+        if keys is not self._batch[0]:
+            self._batch = keys, (nvml.c_nvmlFieldValue_t * len(keys))(*keys)
+        batch = self._batch[1]
+        if result := nvml._nvmlGetFunctionPointer("nvmlDeviceGetFieldValues")(
+            self._pointer, len(keys), batch
+        ):
+            raise nvml.NVMLError(result)
+        return [
+            (result, kind, VALUE_FORMATS[kind](raw)[0])
+            if kind in VALUE_FORMATS
+            else (result or nvml.NVML_ERROR_NOT_SUPPORTED, 0, 0)
+            for kind, result, raw in FIELD_VALUE.iter_unpack(batch)
+        ]
+
+    def profile(self, instance: int | None, ids: Sequence[int]) -> dict[int, float]:
+        if instance not in self._profilers:
+            self._profilers[instance] = _Profiler(ids)
+        return self._profilers[instance].sample(self._pointer, instance)
+
+    def xids(self) -> list[int]:
+        if self._events is None:
+            events = nvml.nvmlEventSetCreate()
+            try:
+                nvml.nvmlDeviceRegisterEvents(self._pointer, nvml.nvmlEventTypeXidCriticalError, events)
+            except nvml.NVMLError:
+                nvml.nvmlEventSetFree(events)
+                raise
+            self._events = events
+        codes: list[int] = []
+        try:
+            while len(codes) < MOST_EVENTS_PER_POLL:
+                codes.append(nvml.nvmlEventSetWait_v2(self._events, 0).eventData)
         except nvml.NVMLError as error:
-            check(error.value)
-            if error.value in UNSUPPORTED:
-                self._unsupported[key] = error.value
-            elif error.value not in _NOTHING_NOW:
-                self.last_error = error.value
-                report(function.__name__, f"NVML: {error}")
-            return None
-        self.answers += 1
-        return True if result is None else result
+            # The XID that tells why a GPU was lost comes before the error that says that it was.
+            if not codes and error.value != nvml.NVML_ERROR_TIMEOUT:
+                raise
+        return codes
 
-    def text(self, function: Any, *, of_device: bool = True) -> str:
-        """The binding's own decoding raises for a byte that is not UTF-8."""
-        answer = self.attempt(function, function.__wrapped__, *([self.handle] if of_device else []))
-        return answer.decode(errors="replace") if isinstance(answer, bytes) else ""
+    def mig_device(self, index: int) -> Handle:
+        return LiveHandle(nvml.nvmlDeviceGetMigDeviceHandleByIndex(self._pointer, index))
 
-    def supports(self, key: object) -> bool:
-        return key not in self._unsupported
+    def free_profiles(self) -> None:
+        while self._profilers:
+            self._profilers.popitem()[1].close()
+
+    def close(self) -> None:
+        self.free_profiles()
+        events, self._events = self._events, None
+        if events is not None:
+            nvml.nvmlEventSetFree(events)
+
+
+class _Profiler:
+    """GPM works figures out from two samples."""
+
+    def __init__(self, ids: Sequence[int]) -> None:
+        self._samples = [nvml.nvmlGpmSampleAlloc(), nvml.nvmlGpmSampleAlloc()]
+        self._request = nvml.c_nvmlGpmMetricsGet_t()
+        self._request.version, self._request.numMetrics = nvml.NVML_GPM_METRICS_GET_VERSION, len(ids)
+        self._results = dict(zip(ids, self._request.metrics, strict=False))
+        for metric_id, result in self._results.items():
+            result.metricId = metric_id
+        self._sampled_at: float | None = None
+        self._figures: dict[int, float] = {}
+
+    def sample(self, gpu: Any, instance: int | None) -> dict[int, float]:
+        now, before = time.monotonic(), self._sampled_at
+        if before and now - before < SHORTEST_SPAN_SECONDS:
+            return self._figures
+        self._sampled_at, self._figures = None, {}
+        self._samples.reverse()
+        older, newer = self._samples
+        if instance is None:
+            nvml.nvmlGpmSampleGet(gpu, newer)
+        else:
+            nvml.nvmlGpmMigSampleGet(gpu, instance, newer)
+        self._sampled_at = now
+        if before:
+            self._request.sample1, self._request.sample2 = older, newer
+            nvml.nvmlGpmMetricsGet(self._request)
+            # An idle engine can give NaN, which fails this comparison.
+            self._figures = {
+                n: r.value for n, r in self._results.items() if not r.nvmlReturn and r.value >= 0
+            }
+        return self._figures
+
+    def close(self) -> None:
+        for sample in self._samples:
+            nvml.nvmlGpmSampleFree(sample)
+
+
+def nvmlDeviceGetGpuFabricInfoV(pointer: Any) -> Any:
+    """The binding leaves it to the caller to make the struct. Recordings know functions by NVML's names."""
+    info = nvml.c_nvmlGpuFabricInfo_v2_t()
+    nvml.nvmlDeviceGetGpuFabricInfoV(pointer, ctypes.byref(info))
+    return info
+
+
+def nvmlDeviceGetGpuFabricInfo(pointer: Any) -> Any:
+    info = nvml.c_nvmlGpuFabricInfo_t()
+    nvml.nvmlDeviceGetGpuFabricInfo(pointer, ctypes.byref(info))
+    return info
+
+
+_OF_SYSTEM = frozenset((nvml.nvmlSystemGetDriverVersion, nvml.nvmlSystemGetNVMLVersion))

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 import pynvml as nvml
 
-from exporter.backends.nvidia import usage
-from exporter.backends.nvidia.gpm import Gpm
-from exporter.backends.nvidia.library import Calls
+from exporter.backends.nvidia import gpm, usage
+from exporter.backends.nvidia.calls import Calls
 from exporter.model import catalogue as m
 from exporter.model.device import Partition
 from exporter.model.metric import Reading, known
@@ -28,22 +27,19 @@ class Instances:
         # Handles do not survive a reconfiguration, so they are fetched at every poll.
         members: dict[tuple[int, str], Calls] = {}
         for index in range(self._gpu(nvml.nvmlDeviceGetMaxMigDeviceCount) or 0):
-            if handle := self._gpu(nvml.nvmlDeviceGetMigDeviceHandleByIndex, index):
+            name = "nvmlDeviceGetMigDeviceHandleByIndex"
+            if handle := self._gpu.attempt(("mig", index), name, self._gpu.handle.mig_device, index):
                 calls = Calls(handle)
                 number = calls(nvml.nvmlDeviceGetGpuInstanceId)
                 if number is not None:
-                    members[number, calls.text(nvml.nvmlDeviceGetUUID)] = calls
+                    members[number, calls(nvml.nvmlDeviceGetUUID) or ""] = calls
         if list(members) != self._layout:
             self._rebuild(members)
         for instance in self._instances:
             yield from instance.read(members)
 
-    def close(self) -> None:
-        for instance in self._instances:
-            instance.gpm.close()
-
     def _rebuild(self, members: dict[tuple[int, str], Calls]) -> None:
-        self.close()
+        self._gpu.attempt("free", "nvmlGpmSampleFree", self._gpu.handle.free_profiles)
         self._layout = list(members)
         self._instances = [
             _Instance(self._gpu, number, {key: calls for key, calls in members.items() if key[0] == number})
@@ -55,7 +51,9 @@ class Instances:
 
 class _Instance:
     def __init__(self, gpu: Calls, number: int, members: dict[tuple[int, str], Calls]) -> None:
-        self.gpm = Gpm(gpu, number)
+        self._gpu = gpu
+        self._number = number
+        self._has_gpm = gpm.is_supported(gpu)
         self._id = str(number)
         self._members = members
         self._first = next(iter(members.values()))
@@ -65,7 +63,7 @@ class _Instance:
         attributes = [a for calls in self._members.values() if (a := calls(nvml.nvmlDeviceGetAttributes))]
         share = attributes[0].memorySizeMB * 2**20 / gpu_memory if attributes and gpu_memory else None
         # "NVIDIA H200 MIG 1c.3g.71gb" is one compute instance of a 3g.71gb.
-        profile = self._first.text(nvml.nvmlDeviceGetName).partition(" MIG ")[2]
+        profile = (self._first(nvml.nvmlDeviceGetName) or "").partition(" MIG ")[2]
         return Partition(
             id=self._id,
             profile=profile.rpartition("c.")[2],
@@ -78,7 +76,7 @@ class _Instance:
         for key, calls in self._members.items():
             calls.handle = members[key].handle
         yield from usage.memory(self._first, self._id)
-        for reading in self.gpm.read():
+        for reading in gpm.read(self._gpu, self._number) if self._has_gpm else ():
             yield reading
             # NVML has no utilization under MIG, and this is the same quantity.
             if reading.series.metric is m.GRAPHICS_ACTIVE:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 import pynvml as nvml
 from msgspec.structs import replace
 
-from exporter.backends.nvidia import library, usage
-from exporter.backends.nvidia.fields import Fields
-from exporter.backends.nvidia.gpm import Gpm
+from exporter.backends.nvidia import calls, fields, gpm, limits, usage
+from exporter.backends.nvidia.ceilings import VIRTUAL_MODEL
+from exporter.backends.nvidia.library import Handle
+from exporter.backends.nvidia.links import Links
 from exporter.backends.nvidia.mig import Instances
+from exporter.backends.nvidia.recording import RecordingHandle
 from exporter.linux import pci
 from exporter.linux.files import Files
+from exporter.linux.recording import RecordingFiles
 from exporter.model import catalogue as m
 from exporter.model.device import Device
 from exporter.model.metric import Reading, scaled
@@ -22,7 +27,6 @@ ARCHITECTURES = {
     for name, value in vars(nvml).items()
     if name.startswith("NVML_DEVICE_ARCH_") and not name.endswith("UNKNOWN")
 }
-CLOCKS = {nvml.NVML_CLOCK_SM: "core", nvml.NVML_CLOCK_MEM: "memory", nvml.NVML_CLOCK_VIDEO: "video"}
 VIDEO_ENGINES = {
     nvml.nvmlDeviceGetEncoderUtilization: "encoder",
     nvml.nvmlDeviceGetDecoderUtilization: "decoder",
@@ -35,90 +39,108 @@ THROTTLE_BITS = {
     "sync": nvml.nvmlClocksEventReasonSyncBoost,
 }
 PCIE_SPEEDS = {1: 2.5e9, 2: 5e9, 3: 8e9, 4: 16e9, 5: 32e9, 6: 64e9}
-MOST_EVENTS_PER_POLL = 1000
+GUEST_MODES = nvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH, nvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU
 
 
 class NvidiaReader:
-    def __init__(self, found: Device, files: Files) -> None:
+    def __init__(self, found: Device, handle: Handle, files: Files, root: Files) -> None:
         self._files = files
-        domain, _, rest = found.id.partition(":")
-        handle = library.required(nvml.nvmlDeviceGetHandleByPciBusId, f"{domain:0>8}:{rest}".upper())
-        self._gpu = ask = library.Calls(handle)
+        self._root = root
+        self._handle = RecordingHandle(handle) if isinstance(root, RecordingFiles) else handle
+        self._gpu = ask = calls.Calls(self._handle)
         minor, index = ask(nvml.nvmlDeviceGetMinorNumber), ask(nvml.nvmlDeviceGetIndex)
+        architecture = ask(nvml.nvmlDeviceGetArchitecture)
+        # A GPU that is newer than its driver has the highest number.
+        self._architecture = architecture or 0
         self.device = replace(
             found,
             name="" if minor is None else f"nvidia{minor}",
-            model=ask.text(nvml.nvmlDeviceGetName) or found.model,
-            architecture=ARCHITECTURES.get(ask(nvml.nvmlDeviceGetArchitecture), ""),
-            uuid=ask.text(nvml.nvmlDeviceGetUUID),
-            serial=ask.text(nvml.nvmlDeviceGetSerial),
-            driver_version=ask.text(nvml.nvmlSystemGetDriverVersion, of_device=False) or found.driver_version,
-            firmware_version=ask.text(nvml.nvmlDeviceGetVbiosVersion),
+            model=ask(nvml.nvmlDeviceGetName) or found.model,
+            architecture=ARCHITECTURES.get(architecture, ""),
+            uuid=ask(nvml.nvmlDeviceGetUUID) or "",
+            serial=ask(nvml.nvmlDeviceGetSerial) or "",
+            driver_version=ask(nvml.nvmlSystemGetDriverVersion) or found.driver_version,
+            firmware_version=ask(nvml.nvmlDeviceGetVbiosVersion) or "",
             index="" if index is None else str(index),
             aliases=() if minor is None else (f"/dev/nvidia{minor}", f"gpu.nvidia.com/gpu-{minor}"),
         )
-        self._limits = (
-            m.PCIE_MAX_WIDTH(ask(nvml.nvmlDeviceGetMaxPcieLinkWidth)),
-            m.PCIE_MAX_SPEED(PCIE_SPEEDS.get(ask(nvml.nvmlDeviceGetMaxPcieLinkGeneration))),
-        )
+        # Under WSL2 the driver's version is the Windows driver's, and the library has its own.
+        self._version = (ask(nvml.nvmlSystemGetNVMLVersion) or "").partition(".")[
+            2
+        ] or self.device.driver_version
+        mode = ask(nvml.nvmlDeviceGetVirtualizationMode)
+        self._in_guest = mode in GUEST_MODES
+        self._limits = list(limits.read(ask))
+        if isinstance(root, RecordingFiles):
+            # A replay lists the GPUs by this.
+            ask(nvml.nvmlDeviceGetPciInfo)
+        # A vGPU has only a part of the card that it describes.
+        if mode != nvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU and not re.search(VIRTUAL_MODEL, self.device.model):
+            self._limits += limits.ceilings(ask)
+        self._link = pci.Link(files)
+        self._widest = ask(nvml.nvmlDeviceGetMaxPcieLinkWidth)
+        self._fastest = PCIE_SPEEDS.get(ask(nvml.nvmlDeviceGetMaxPcieLinkGeneration))
         self._fans = range(ask(nvml.nvmlDeviceGetNumFans) or 0)
-        self._events = ask.attempt("events", nvml.nvmlEventSetCreate)
-        xids = nvml.nvmlEventTypeXidCriticalError
-        self._listening = self._events and ask.attempt(
-            "register", nvml.nvmlDeviceRegisterEvents, handle, xids, self._events
-        )
+        self._new_xids()
         self._mig_on = self._mig_is_on()
         self._probe_features()
 
     def _probe_features(self) -> None:
         """What a GPU supports depends on whether MIG is on."""
-        self._ask = library.Calls(self._gpu.handle)
-        self._fields = Fields(self._ask)
-        self._gpm = Gpm(self._ask)
-        self._processes = usage.Processes(self._ask)
-        self._instances = Instances(self._ask, self.device.name)
+        self._ask = ask = calls.Calls(self._handle)
+        # Such a GPU is on the CPU's own chip, and its PCIe figures mean nothing.
+        self._integrated = not self._mig_on and usage.shares_host_memory(ask)
+        self._links = Links(ask, self._architecture)
+        self._fields = fields.Fields(
+            ask, fields.of_gpu(self._version, pcie=not self._integrated) | self._links.traffic
+        )
+        self._has_gpm = gpm.is_supported(ask)
+        self._processes = usage.Processes(ask)
+        self._instances = Instances(ask, self.device.name)
 
     def read(self) -> Iterator[Reading]:
+        try:
+            yield from self._read()
+        finally:
+            if isinstance(self._handle, RecordingHandle) and isinstance(self._root, RecordingFiles):
+                self._handle.save(self._root, self.device.id)
+
+    def close(self) -> None:
+        with suppress(nvml.NVMLError):
+            self._handle.close()
+
+    def _read(self) -> Iterator[Reading]:
         pci.require_awake(self._files)
         # First, so that the XID that tells why a GPU was lost is counted.
-        yield from self._xids()
+        for code in self._new_xids():
+            yield m.XID_ERRORS.add(1, str(code))
+            yield m.LAST_XID(code)
         if self._mig_is_on() != self._mig_on:
             self._mig_on = not self._mig_on
-            self._free_samples()
+            self._gpu.attempt("free", "nvmlGpmSampleFree", self._handle.free_profiles)
             self._probe_features()
         ask = self._ask
         ask.answers, ask.last_error = 0, None
-        yield from usage.memory(ask)
+        yield from usage.host_memory(self._root) if self._integrated else usage.memory(ask)
         yield from self._activity()
         yield from self._sensors()
+        yield from self._limits
+        yield from () if self._integrated else self._pcie()
         yield from self._fields.read()
-        yield from self._gpm.read()
+        yield from self._links.read()
+        yield from gpm.read(ask) if self._has_gpm else ()
         yield from self._instances.read() if self._mig_on else self._processes.read()
         if not ask.answers and ask.last_error:
-            raise library.failure(ask.last_error)
+            raise calls.failure(ask.last_error)
         if self._instances.partitions != self.device.partitions:
             self.device = replace(self.device, partitions=self._instances.partitions)
-
-    def close(self) -> None:
-        self._free_samples()
-        if self._events:
-            self._gpu.attempt("free", nvml.nvmlEventSetFree, self._events)
-
-    def _free_samples(self) -> None:
-        self._gpm.close()
-        self._instances.close()
 
     def _mig_is_on(self) -> bool:
         mode = self._gpu(nvml.nvmlDeviceGetMigMode)
         return bool(mode and mode[0] == nvml.NVML_DEVICE_MIG_ENABLE)
 
-    def _xids(self) -> Iterator[Reading]:
-        for _ in range(MOST_EVENTS_PER_POLL if self._listening else 0):
-            event = self._gpu.attempt("wait", nvml.nvmlEventSetWait_v2, self._events, 0)
-            if not event:
-                return
-            yield m.XID_ERRORS.add(1, str(event.eventData))
-            yield m.LAST_XID(event.eventData)
+    def _new_xids(self) -> list[int]:
+        return self._gpu.attempt("xids", "nvmlEventSetWait", self._handle.xids) or []
 
     def _activity(self) -> Iterator[Reading]:
         ask = self._ask
@@ -144,14 +166,17 @@ class NvidiaReader:
         if degrees is None:
             degrees = ask(nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU)
         yield m.TEMPERATURE(degrees, "chip")
+        yield m.TEMPERATURE_MARGIN(ask(nvml.nvmlDeviceGetMarginTemperature))
         yield m.POWER(scaled(ask(nvml.nvmlDeviceGetPowerUsage), 1, 1000))
         yield m.POWER_LIMIT(scaled(ask(nvml.nvmlDeviceGetEnforcedPowerLimit), 1, 1000))
-        for clock, domain in CLOCKS.items():
+        for clock, domain in limits.CLOCKS.items():
             yield m.CLOCK(scaled(ask(nvml.nvmlDeviceGetClockInfo, clock), 1_000_000), domain)
         for fan in self._fans:
             # NVML's 100% is the fan's noise limit, which it may exceed.
             percent = ask(nvml.nvmlDeviceGetFanSpeed_v2, fan)
             yield m.FAN_DUTY(percent and min(percent / 100, 1), str(fan + 1))
-        yield m.PCIE_WIDTH(ask(nvml.nvmlDeviceGetCurrPcieLinkWidth))
-        yield m.PCIE_SPEED(PCIE_SPEEDS.get(ask(nvml.nvmlDeviceGetCurrPcieLinkGeneration)))
-        yield from self._limits
+
+    def _pcie(self) -> Iterator[Reading]:
+        lanes = self._ask(nvml.nvmlDeviceGetCurrPcieLinkWidth) or None
+        speed = PCIE_SPEEDS.get(self._ask(nvml.nvmlDeviceGetCurrPcieLinkGeneration))
+        return self._link.readings(lanes, speed, (self._widest, self._fastest), slot_is_hidden=self._in_guest)

@@ -8,21 +8,38 @@ from collections.abc import Iterator
 
 import pynvml as nvml
 
-from exporter.backends.nvidia.library import Calls
+from exporter.backends.nvidia.calls import Calls
+from exporter.linux import meminfo
+from exporter.linux.files import Files
 from exporter.model import catalogue as m
 from exporter.model.metric import Reading
 
 
 def memory(calls: Calls, partition: str = "") -> Iterator[Reading]:
     if info := calls(nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlMemory_v2):
-        if not partition:
+        if info.total and not partition:
             yield m.MEMORY_RESERVED(info.reserved)
     # Drivers before 510 have only the first version, which counts reserved memory as used.
-    elif not calls.supports((nvml.nvmlDeviceGetMemoryInfo, (nvml.nvmlMemory_v2,))):
+    elif calls.refusal(nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlMemory_v2):
         info = calls(nvml.nvmlDeviceGetMemoryInfo)
-    if info:
+    if info and info.total:
         yield m.MEMORY_USED(info.used, partition=partition)
         yield m.MEMORY_TOTAL(info.total, partition=partition)
+
+
+def shares_host_memory(calls: Calls) -> bool:
+    """On a chip such as the GB10, NVML says that memory is not supported, or that there is none."""
+    info = calls(nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlMemory_v2) or calls(nvml.nvmlDeviceGetMemoryInfo)
+    if info:
+        return bool(info.total == 0)
+    return bool(calls.refusal(nvml.nvmlDeviceGetMemoryInfo) == nvml.NVML_ERROR_NOT_SUPPORTED)
+
+
+def host_memory(root: Files) -> Iterator[Reading]:
+    total, available = meminfo.total_and_available(root)
+    yield m.MEMORY_SHARED(1)
+    yield m.MEMORY_TOTAL(total)
+    yield m.MEMORY_USED(total - available if total and available is not None else None)
 
 
 class Processes:
@@ -54,7 +71,8 @@ class Processes:
         calls, shares = self._calls, defaultdict(list)
         # Samples are stamped by the wall clock, which may have been set back.
         self._seen_until = min(self._seen_until, time.time_ns() // 1000)
-        samples = calls.attempt("busy", nvml.nvmlDeviceGetProcessUtilization, calls.handle, self._seen_until)
+        function = nvml.nvmlDeviceGetProcessUtilization
+        samples = calls.attempt("busy", function.__name__, calls.handle.ask, function, self._seen_until)
         for sample in samples or ():
             shares[sample.pid].append(sample.smUtil)
             self._seen_until = max(self._seen_until, sample.timeStamp)

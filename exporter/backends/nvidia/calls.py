@@ -1,0 +1,112 @@
+"""Decides once what each of NVML's errors means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import pynvml as nvml
+
+from exporter.backends.nvidia.library import Handle
+from exporter.model.device import DeviceError, State
+from exporter.model.problems import report
+
+_LOST = State.LOST, "Look for XID 79 in dmesg; the GPU needs a reset or the node a reboot."
+_UNKNOWN_FIX = (
+    "In a container this usually means that a systemd reload took the device nodes from its cgroup: "
+    "restart the container, and inject the GPUs with CDI. Otherwise look in dmesg."
+)
+# Errors that are about the device or the driver, not about one call.
+_FATAL = {
+    nvml.NVML_ERROR_GPU_IS_LOST: _LOST,
+    nvml.NVML_ERROR_GPU_NOT_FOUND: _LOST,
+    nvml.NVML_ERROR_RESET_REQUIRED: (State.ERROR, "Reset the GPU with nvidia-smi --gpu-reset."),
+    nvml.NVML_ERROR_UNINITIALIZED: (State.ERROR, ""),
+    nvml.NVML_ERROR_DRIVER_NOT_LOADED: (
+        State.NO_DRIVER,
+        "Load the driver; in a container, pass the GPUs in.",
+    ),
+    nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        State.ERROR,
+        "The driver was upgraded: reload its kernel modules, or reboot.",
+    ),
+}
+_DENIED = State.DENIED, "Give the exporter access to /dev/nvidiactl and /dev/nvidia*."
+# Errors that stop a device from being opened, though an ordinary call may give them harmlessly.
+_AT_OPENING = {
+    nvml.NVML_ERROR_NO_PERMISSION: _DENIED,
+    nvml.NVML_ERROR_OPERATING_SYSTEM: _DENIED,
+    nvml.NVML_ERROR_NOT_FOUND: (State.ERROR, "NVML does not list it. In a container, pass this GPU in."),
+}
+_MIG_FIX = (
+    "Under MIG, the exporter needs the monitor capability: /dev/nvidia-caps, or the chart's nvidia.mig."
+)
+UNSUPPORTED = frozenset(
+    (
+        nvml.NVML_ERROR_NOT_SUPPORTED,
+        nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+        nvml.NVML_ERROR_NO_PERMISSION,
+        nvml.NVML_ERROR_INVALID_ARGUMENT,
+        nvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+        nvml.NVML_ERROR_DEPRECATED,
+    )
+)
+_NOTHING_NOW = (nvml.NVML_ERROR_TIMEOUT, nvml.NVML_ERROR_NOT_FOUND, nvml.NVML_ERROR_NO_DATA)
+
+
+def required(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A call without which the device cannot be read."""
+    try:
+        return function(*arguments)
+    except nvml.NVMLError as error:
+        raise failure(error.value) from None
+
+
+def failure(code: int) -> DeviceError:
+    state, fix = _FATAL.get(code) or _AT_OPENING.get(code) or (State.ERROR, _UNKNOWN_FIX)
+    return DeviceError(state, f"NVML: {nvml.NVMLError(code)}", fix)
+
+
+def check(code: int) -> None:
+    if code in _FATAL:
+        raise failure(code)
+
+
+def report_unlisted(index: int, error: DeviceError) -> None:
+    report(f"GPU {index}", f"NVML counts it and cannot say where it is: {error.message}", error.fix)
+
+
+class Calls:
+    """Calls on one handle. Each gives `None` for no answer, and is not made again if it is unsupported."""
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+        self.answers = 0
+        self.last_error: int | None = None
+        self._unsupported: dict[object, int] = {}
+
+    def __call__(self, function: Callable[..., Any], *arguments: int) -> Any:
+        return self.attempt((function, arguments), function.__name__, self.handle.ask, function, *arguments)
+
+    def attempt(self, key: object, name: str, method: Callable[..., Any], *arguments: Any) -> Any:
+        """For any method of the handle. `key` stands for the call, and `name` is its name in a problem."""
+        if key in self._unsupported:
+            if self._unsupported[key] == nvml.NVML_ERROR_NO_PERMISSION:
+                report(name, "NVML does not permit this call", _MIG_FIX)
+            return None
+        try:
+            result = method(*arguments)
+        except nvml.NVMLError as error:
+            check(error.value)
+            if error.value in UNSUPPORTED:
+                self._unsupported[key] = error.value
+            elif error.value not in _NOTHING_NOW:
+                self.last_error = error.value
+                report(name, f"NVML: {error}")
+            return None
+        self.answers += 1
+        return result
+
+    def refusal(self, function: Callable[..., Any], *arguments: int) -> int | None:
+        """The error for which a call is no longer made."""
+        return self._unsupported.get((function, arguments))

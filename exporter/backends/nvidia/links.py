@@ -1,0 +1,193 @@
+"""NVLinks, the C2C links to a Grace CPU, and the fabric. Each generation counts errors in other fields."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pynvml as nvml
+
+from exporter.backends.nvidia import fields, library
+from exporter.backends.nvidia.calls import UNSUPPORTED, Calls
+from exporter.backends.nvidia.fields import Field, Fields
+from exporter.backends.nvidia.library import FieldKey
+from exporter.model import catalogue as m
+from exporter.model.metric import Reading, scaled
+
+MOST_LINKS = 64
+# States and error counts seldom change, and each field is a round trip to the GPU's firmware. They are read
+# at every third reading, so that none is older than a reading may be.
+SLOW_EVERY = 3
+
+BLACKWELL_ERRORS = {
+    nvml.NVML_FI_DEV_NVLINK_COUNT_MALFORMED_PACKET_ERRORS: "malformed_packet",
+    nvml.NVML_FI_DEV_NVLINK_COUNT_BUFFER_OVERRUN_ERRORS: "buffer_overrun",
+    nvml.NVML_FI_DEV_NVLINK_COUNT_RCV_ERRORS: "receive",
+    nvml.NVML_FI_DEV_NVLINK_COUNT_RCV_REMOTE_ERRORS: "receive_remote",
+    nvml.NVML_FI_DEV_NVLINK_COUNT_RCV_GENERAL_ERRORS: "receive_header",
+    nvml.NVML_FI_DEV_NVLINK_COUNT_LOCAL_LINK_INTEGRITY_ERRORS: "link_integrity",
+    nvml.NVML_FI_DEV_NVLINK_COUNT_XMIT_DISCARDS: "transmit_discard",
+    nvml.NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_SUCCESSFUL_EVENTS: "recovery",
+    nvml.NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_FAILED_EVENTS: "recovery_failed",
+    nvml.NVML_FI_DEV_NVLINK_COUNT_EFFECTIVE_ERRORS: "effective",
+    nvml.NVML_FI_DEV_NVLINK_COUNT_SYMBOL_ERRORS: "symbol",
+}
+HOPPER_ERRORS = {
+    nvml.NVML_FI_DEV_NVLINK_ERROR_DL_CRC: "crc",
+    nvml.NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY: "replay",
+    nvml.NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY: "recovery",
+}
+# Up to Ampere, each of twelve links has fields of its own, and there is one for their total.
+OLDER_ERRORS = {"CRC_FLIT": "crc", "CRC_DATA": "crc", "REPLAY": "replay", "RECOVERY": "recovery"}
+OLDER_LINKS = 12
+C2C_ERRORS = {
+    nvml.NVML_FI_DEV_C2C_LINK_ERROR_INTR: "c2c_crc",
+    nvml.NVML_FI_DEV_C2C_LINK_ERROR_REPLAY: "c2c_replay",
+    nvml.NVML_FI_DEV_C2C_LINK_ERROR_REPLAY_B2B: "c2c_replay_back_to_back",
+}
+# The fields of each direction, and the bytes in their unit. The second pair is NVLink 5's.
+TRAFFIC = (
+    (
+        {nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX: "rx", nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX: "tx"},
+        1024,
+    ),
+    ({nvml.NVML_FI_DEV_NVLINK_COUNT_RCV_BYTES: "rx", nvml.NVML_FI_DEV_NVLINK_COUNT_XMIT_BYTES: "tx"}, 1),
+)
+# NVML_NVLINK_STATE_ACTIVE, and _SLEEP: an idle link that sleeps is sound.
+WORKING_STATES = (1, 2)
+FABRIC_STATES = {1: "not_started", 2: "in_progress", 3: "completed"}
+# Where each two-bit flag lies in the health mask. 1 is true, 2 is false, and 0 is not supported.
+FABRIC_FAULTS = {
+    "degraded_bandwidth": 0,
+    "route_recovery": 2,
+    "route_unhealthy": 4,
+    "access_timeout_recovery": 6,
+}
+
+Wanted = dict[FieldKey, Field]
+
+
+class Links:
+    """`traffic` are the fields to read at every poll."""
+
+    def __init__(self, gpu: Calls, architecture: int) -> None:
+        self._gpu = gpu
+        nvlinks, c2c = (
+            range(min(int(fields.one(gpu, count) or 0), MOST_LINKS))
+            for count in (nvml.NVML_FI_DEV_NVLINK_LINK_COUNT, nvml.NVML_FI_DEV_C2C_LINK_COUNT)
+        )
+        self.traffic = self._first_supported(
+            *(
+                {
+                    (f, n): Field(m.LINK_BYTES.series(way, f"nvlink{n}"), unit)
+                    for n in nvlinks
+                    for f, way in ids.items()
+                }
+                for ids, unit in TRAFFIC
+            )
+        )
+        states = self._first_supported(_states(nvml.NVML_FI_DEV_NVLINK_GET_STATE, "nvlink", nvlinks))
+        self._asked_one_by_one = () if states else nvlinks
+        self._from_hopper = architecture >= nvml.NVML_DEVICE_ARCH_HOPPER
+        choices = [_errors(HOPPER_ERRORS, "nvlink", nvlinks)]
+        if architecture >= nvml.NVML_DEVICE_ARCH_BLACKWELL:
+            choices.insert(0, _errors(BLACKWELL_ERRORS, "nvlink", nvlinks))
+        elif not self._from_hopper:
+            choices.append(_older_errors(nvlinks))
+        wanted = states | self._first_supported(*choices, _older_totals() if nvlinks else {})
+        if nvlinks:
+            wanted[nvml.NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON, 0] = Field(m.LINK_CAPACITY.series(), 10**6)
+        wanted |= _states(nvml.NVML_FI_DEV_C2C_LINK_GET_STATUS, "c2c", c2c) | _errors(C2C_ERRORS, "c2c", c2c)
+        if c2c:
+            wanted[nvml.NVML_FI_DEV_C2C_LINK_GET_MAX_BW, 0] = Field(m.C2C_CAPACITY.series(), 10**6)
+        self._slow = Fields(gpu, wanted)
+        self._expected = [
+            field.series for field in wanted.values() if field.series.metric is m.EACH_LINK_ERRORS
+        ]
+        self._counted: set[object] = set()
+        self._has_speed = (
+            not nvlinks or fields.one(gpu, nvml.NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON) is not None
+        )
+        self._readings: list[Reading] = []
+        self._turn = 0
+
+    def read(self) -> Iterator[Reading]:
+        if self._turn % SLOW_EVERY == 0:
+            self._readings = list(self._states_and_errors())
+        self._turn += 1
+        yield from self._readings
+        yield from self._fabric()
+
+    def _first_supported(self, *choices: Wanted) -> Wanted:
+        for wanted in choices:
+            if any(result not in UNSUPPORTED for result, *_ in fields.ask(self._gpu, tuple(wanted))):
+                return wanted
+        return {}
+
+    def _states_and_errors(self) -> Iterator[Reading]:
+        values = self._slow.values()
+        totals: dict[str, float] = {}
+        # On Hopper and later, the older totals answer 0 whatever happened.
+        believe_totals = not self._from_hopper or any(
+            v for s, v in values.items() if s.metric is m.LINK_ERRORS
+        )
+        for series, value in values.items():
+            if series.metric is m.LINK_UP:
+                yield Reading(series, int(value in WORKING_STATES))
+            elif series.metric is m.EACH_LINK_ERRORS:
+                totals[series.labels[1]] = totals.get(series.labels[1], 0) + value
+                self._counted.add(series)
+                # Eight GPUs would otherwise have up to 1,600 series of zeros.
+                yield Reading(series, value or None)
+            elif series.metric is not m.LINK_ERRORS or believe_totals:
+                yield Reading(series, value)
+        # A sum that lacks a link would look like a restarted counter.
+        lacking = {
+            series.labels[1] for series in self._expected if series in self._counted and series not in values
+        }
+        yield from (m.LINK_ERRORS(total, kind) for kind, total in totals.items() if kind not in lacking)
+        for link in self._asked_one_by_one:
+            yield m.LINK_UP(self._gpu(nvml.nvmlDeviceGetNvLinkState, link), f"nvlink{link}")
+        if not self._has_speed:
+            yield m.LINK_CAPACITY(
+                scaled(fields.one(self._gpu, nvml.NVML_FI_DEV_NVLINK_GET_SPEED) or None, 10**6)
+            )
+
+    def _fabric(self) -> Iterator[Reading]:
+        info = self._gpu(library.nvmlDeviceGetGpuFabricInfoV) or self._gpu(library.nvmlDeviceGetGpuFabricInfo)
+        if not (info and (state := FABRIC_STATES.get(info.state))):
+            return
+        # The status means something only once the probe has completed.
+        yield m.FABRIC_STATE(1, "failed" if state == "completed" and info.status else state)
+        for kind, shift in FABRIC_FAULTS.items():
+            yield m.FABRIC_FAULT({1: 1, 2: 0}.get(getattr(info, "healthMask", 0) >> shift & 3), kind)
+
+
+def _states(field: int, name: str, links: range) -> Wanted:
+    return {(field, link): Field(m.LINK_UP.series(f"{name}{link}")) for link in links}
+
+
+def _errors(table: dict[int, str], name: str, links: range) -> Wanted:
+    return {
+        (field, link): Field(m.EACH_LINK_ERRORS.series(f"{name}{link}", kind))
+        for link in links
+        for field, kind in table.items()
+    }
+
+
+def _older_errors(links: range) -> Wanted:
+    return {
+        (_older_field(name, f"L{link}"), 0): Field(m.EACH_LINK_ERRORS.series(f"nvlink{link}", kind))
+        for link in links[:OLDER_LINKS]
+        for name, kind in OLDER_ERRORS.items()
+    }
+
+
+def _older_totals() -> Wanted:
+    return {
+        (_older_field(name, "TOTAL"), 0): Field(m.LINK_ERRORS.series(kind))
+        for name, kind in OLDER_ERRORS.items()
+    }
+
+
+def _older_field(name: str, which: str) -> int:
+    return int(getattr(nvml, f"NVML_FI_DEV_NVLINK_{name}_ERROR_COUNT_{which}"))

@@ -1,0 +1,129 @@
+"""A device's PCIe link to its slot: how wide and fast it is, how it could be, and its errors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from exporter.linux.files import Files, parse_count
+from exporter.linux.recording import PARENT
+from exporter.model import catalogue as m
+from exporter.model.metric import Reading
+
+BRIDGE_CLASS = 0x0604
+# The makers of hypervisors, by pci.ids: Microsoft, VMware, Google, Red Hat and Amazon. Their ports are made up.
+EMULATED_PORTS = frozenset((0x1414, 0x15AD, 0x1AE0, 0x1B36, 0x1D0F))
+# The kernel's AER files, and the line of each that has the total.
+AER_FILES = {
+    "correctable": ("aer_dev_correctable", "TOTAL_ERR_COR"),
+    "nonfatal": ("aer_dev_nonfatal", "TOTAL_ERR_NONFATAL"),
+    "fatal": ("aer_dev_fatal", "TOTAL_ERR_FATAL"),
+}
+
+
+class Link:
+    """`limits` are the most that the card and its slot allow."""
+
+    def __init__(self, files: Files) -> None:
+        # Some cards have a switch of their own. The function then shows only the link inside the card.
+        inner_port, outer_port = _parent(files), _parent(_parent(files))
+        vendor = files.integer("vendor", 16)
+        has_switch = all(_is_bridge(port, vendor) for port in (inner_port, outer_port))
+        has_switch = has_switch and _is_bridge(_parent(outer_port))
+        self._edge = outer_port if has_switch else files
+        self._functions = (files, outer_port) if has_switch else (files,)
+        slot = _parent(self._edge)
+        self._emulated = slot.integer("vendor", 16) in EMULATED_PORTS
+        self._slot = (None, None) if self._emulated else _limits(slot)
+        self._best: list[float | None] = [None, None]
+        self._card: tuple[float | None, float | None] | None = None
+        self._errors: dict[str, int | None] = {}
+        self._turn = 0
+
+    @property
+    def slot_is_known(self) -> bool:
+        return self._slot[0] is not None
+
+    @property
+    def limits(self) -> tuple[Reading, Reading]:
+        self._card = self._card or _limits(self._edge)
+        lanes, speed = map(_least, self._card, self._slot)
+        return m.PCIE_MAX_WIDTH(lanes), m.PCIE_MAX_SPEED(speed)
+
+    def read(self) -> Iterator[Reading]:
+        now = _lanes(self._edge.integer("current_link_width")), _speed(self._edge.text("current_link_speed"))
+        return self.readings(*now)
+
+    def readings(
+        self,
+        lanes: float | None,
+        speed: float | None,
+        card: tuple[float | None, float | None] | None = None,
+        *,
+        slot_is_hidden: bool = False,
+    ) -> Iterator[Reading]:
+        """For a driver that knows the link better than sysfs does. `card` is the most that the card can do.
+
+        In a virtual machine nothing says what the slot allows, so the limits are the best seen so far.
+        """
+        yield m.PCIE_WIDTH(lanes)
+        yield m.PCIE_SPEED(speed)
+        self._card = card or self._card
+        if slot_is_hidden or self._emulated:
+            self._best = [
+                max(best or 0, now or 0) or None for best, now in zip(self._best, (lanes, speed), strict=True)
+            ]
+            yield m.PCIE_MAX_WIDTH(self._best[0])
+            yield m.PCIE_MAX_SPEED(self._best[1])
+        else:
+            yield from self.limits
+        yield from self.errors()
+
+    def errors(self) -> Iterator[Reading]:
+        """The kernel's counts. They seldom change, so each call after the first reads one kind of the three."""
+        self._turn += 1
+        if self._turn == 1:
+            counts = {severity: self._count(severity) for severity in AER_FILES}
+            self._errors = counts if any(count is not None for count in counts.values()) else {}
+        elif self._errors:
+            severity = list(AER_FILES)[self._turn % len(AER_FILES)]
+            self._errors[severity] = self._count(severity)
+        return (m.PCIE_AER_ERRORS(count, severity) for severity, count in self._errors.items())
+
+    def _count(self, severity: str) -> int | None:
+        file, key = AER_FILES[severity]
+        texts = [text for function in self._functions if (text := function.text(file))]
+        counts = [parse_count(text.partition(f"{key} ")[2].partition("\n")[0]) for text in texts]
+        # A sum that lacks a part would look like a restarted counter.
+        whole = len(counts) == len(self._functions) or not self._errors
+        return sum(filter(None, counts)) if counts and whole and None not in counts else None
+
+
+def _parent(files: Files) -> Files:
+    return files / (PARENT if files.inode(PARENT) else "..")
+
+
+def _is_bridge(files: Files, vendor: int | None = None) -> bool:
+    return (files.integer("class", 16) or 0) >> 8 == BRIDGE_CLASS and vendor in (
+        None,
+        files.integer("vendor", 16),
+    )
+
+
+def _limits(files: Files) -> tuple[float | None, float | None]:
+    return _lanes(files.integer("max_link_width")), _speed(files.text("max_link_speed"))
+
+
+def _least(first: float | None, second: float | None) -> float | None:
+    return first and min(first, second or first)
+
+
+def _lanes(count: int | None) -> int | None:
+    """A link that is down reads as 0 lanes, or as 63 or 255 when the device is gone."""
+    return count if count and 0 < count <= 32 else None
+
+
+def _speed(text: str | None) -> float | None:
+    try:
+        return float((text or "").partition(" GT/s")[0]) * 1e9
+    except ValueError:
+        return None
