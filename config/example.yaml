@@ -39,6 +39,12 @@ labels: {} # Added to every series, for example {rack: r12}.
 
 compat: [] # dcgm, furiosa; see docs/migrating.md.
 
+health: # See docs/health.md.
+  expect: # The number of devices that the node must have: 8, or by vendor, {nvidia: 8}.
+  findings: {} # Other levels: failed, degraded or off. For example {pcie_narrow: failed, ecc_storm: off}
+  remember: 1h # How long a finding lasts after its event, or after its last evidence.
+  kernel_log: false # Also read /dev/kmsg, which takes CAP_SYSLOG.
+
 workloads:
   kubelet: true # Ask the kubelet, if the socket's folder exists.
   kubelet_socket: /var/lib/kubelet/pod-resources/kubelet.sock # Under path.rootfs.

@@ -46,6 +46,7 @@ class Engine:
         self._root = root
         self._simulated = simulated
         self._totals_from_zero = totals_from_zero
+        self._single_look = False
         self._scheduler = Scheduler()
         self._ticker = Ticker()
         self._backends: dict[str, BackendRunner] = {}
@@ -72,7 +73,7 @@ class Engine:
 
     def poll(self, *, wait_for_all: bool = False) -> Snapshot:
         """With `wait_for_all`, each source is waited for up to its deadline, however short the interval."""
-        snapshot = self._read_sources(wait_for_all)
+        snapshot = replace(self._read_sources(wait_for_all), single_look=self._single_look)
         for stage in self.stages:
             snapshot = self._apply(stage, snapshot)
         for sink in self.sinks:
@@ -84,6 +85,7 @@ class Engine:
 
     def once(self) -> Snapshot:
         """Two polls a moment apart, so that ratios and rates exist."""
+        self._single_look = True
         self.poll(wait_for_all=True)
         time.sleep(MOMENT_SECONDS)
         return self.poll(wait_for_all=True)
@@ -114,7 +116,8 @@ class Engine:
             for source in self.sources:
                 snapshot = source.add_results(step, snapshot)
         self._ticker.follow(tick for source in self.sources for tick in source.ticks())
-        return replace(snapshot, node_read_at=min(snapshot.node_read_at, time.monotonic()))
+        now = time.monotonic()
+        return replace(snapshot, node_read_at=min(snapshot.node_read_at, now), at=now, wall_clock=time.time())
 
     def _apply(self, stage: stages.Stage, snapshot: Snapshot) -> Snapshot:
         """A stage that fails is skipped, and is listed among the sources with its problem."""

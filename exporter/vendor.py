@@ -5,8 +5,9 @@ from __future__ import annotations
 from msgspec import Struct
 
 from exporter.model.metric import Metric
+from exporter.model.rules import Gains, InState, Logged, Reads, Rule
 
-__all__ = ["Peaks", "Vendor"]
+__all__ = ["Gains", "InState", "Logged", "Peaks", "Reads", "Rule", "Vendor"]
 
 
 class Peaks(Struct, frozen=True, kw_only=True):
@@ -34,6 +35,8 @@ class Vendor(Struct, frozen=True, kw_only=True):
     name: str
     display_name: str = ""
     ceilings: tuple[Peaks, ...] = ()
+    # Health rules, besides those for every vendor.
+    rules: tuple[Rule, ...] = ()
 
     # Regular expressions for the scheduler ids and device nodes that are not among a device's own names.
     # The group `device` is one of those names, and the optional group `partition` is a partition's id.

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from exporter.backends import registry
 from exporter.backends.amd import blocks
-from exporter.config import loader
-from exporter.model import catalogue
+from exporter.config.flags import FLAGS, variable
+from exporter.model import catalogue, common_rules
 from exporter.model.metric import BY_NAME, Metric
+from exporter.model.rules import FallsShort, Gains, Logged, Occurs
 from exporter.outputs.compat import dcgm, furiosa
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -57,8 +58,8 @@ def throttle_reasons():
 
 def flags():
     rows = (
-        (code(f"--{flag}"), code(loader.variable(flag)), key and code(key), text)
-        for flag, (key, text) in loader.FLAGS.items()
+        (code(f"--{flag}"), code(variable(flag)), key and code(key), text)
+        for flag, (key, text) in FLAGS.items()
     )
     return table(["Flag", "Variable", "Key", "Meaning"], rows)
 
@@ -131,7 +132,55 @@ def peaks():
     return f"{table(['Model', 'Dense TFLOP/s', 'GB/s', 'Cores', 'Source'], rows)}\n{listed}"
 
 
+def every_rule():
+    """Each rule with its vendor's name, those of one finding together."""
+    rules = [("All", rule) for rule in (common_rules.MISSING, *common_rules.RULES)]
+    rules += [(vendor.display_name, rule) for vendor in registry.installed_facts() for rule in vendor.rules]
+    names = [rule.name for _, rule in rules]
+    return sorted(rules, key=lambda pair: names.index(pair[1].name))
+
+
+def kind_of(rule):
+    kinds = {
+        "event, from the log" if isinstance(c, Logged)
+        else "event" if isinstance(c, Occurs) or (isinstance(c, Gains) and c.above is None)
+        else "rate" if isinstance(c, Gains)
+        else "under load" if isinstance(c, FallsShort)
+        else "now"
+        for c in rule.when
+    }  # fmt: skip
+    return min(kinds, default="now")
+
+
+def findings():
+    sources = {text: n for n, text in enumerate(dict.fromkeys(rule.source for _, rule in every_rule()), 1)}
+    rows = [
+        (
+            code(r.name),
+            vendor,
+            r.level,
+            r.meaning,
+            kind_of(r),
+            f"{r.wait:g} s" if r.wait else "",
+            sources[r.source],
+        )
+        for vendor, r in every_rule()
+    ]
+    listed = "".join(f"{number}. {text}.\n" for text, number in sources.items())
+    return f"{table(['Finding', 'Vendor', 'Level', 'When', 'Kind', 'Waits', 'Source'], rows)}\n{listed}"
+
+
+def advice():
+    vendors = {}
+    for vendor, rule in every_rule():
+        vendors.setdefault((code(rule.name), code(rule.action), rule.advice), vendor)
+    rows = ((name, vendor, action, text) for (name, action, text), vendor in vendors.items())
+    return table(["Finding", "Vendor", "Action", "What to do"], rows)
+
+
 PARTS = {
+    "findings": findings,
+    "advice": advice,
     "families": families,
     "throttle_reasons": throttle_reasons,
     "flags": flags,

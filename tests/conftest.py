@@ -3,8 +3,10 @@ import itertools
 import os
 import shutil
 import tempfile
+import time
 from contextlib import ExitStack, closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -107,3 +109,33 @@ def gpus(root, nvml_library, monkeypatch):
 def shim(tmp_path_factory):
     """The environment of a process whose amdgpu ioctls the shim answers."""
     return {**os.environ, "LD_PRELOAD": trees.build_shim(tmp_path_factory.mktemp("shim"))}
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Moves this process's monotonic clock, which reads as a machine that booted a day ago."""
+    real = time.monotonic
+    moved = SimpleNamespace(seconds=86400 - real())
+    monkeypatch.setattr(time, "monotonic", lambda: real() + moved.seconds)
+    return moved
+
+
+@pytest.fixture
+def watch(stepper, clock):
+    """Starts an exporter. The result takes seconds, polls every 5 of them, and returns the last findings."""
+
+    def start(**config):
+        poll = stepper(**config)
+
+        def after(seconds=0, each=lambda: None):
+            found = None if seconds else poll.findings()
+            for _ in range(seconds // 5):
+                clock.seconds += 5
+                each()
+                found = poll.findings()
+            return found
+
+        after.poll = poll
+        return after
+
+    return start

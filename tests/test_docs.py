@@ -3,7 +3,9 @@ import subprocess
 import sys
 
 from exporter import metrics as catalogue
+from exporter.backends import registry
 from exporter.model.metric import BY_NAME
+from exporter.stages.health import rules_of
 from tests.support import needs
 
 PAGES = [needs.PROJECT / "README.md", *(needs.PROJECT / "docs").glob("*.md")]
@@ -40,3 +42,8 @@ def test_the_reference_names_every_vendor_that_gives_a_family(gpus, daemon):
                 sample
             )
             assert sample.labels.get("reason", "power") in catalogue.THROTTLE_REASONS
+
+
+def test_every_rule_has_its_meaning_source_and_advice_and_waits_a_minute_at_most():
+    for rule in (rule for vendor in registry.installed_facts() for rule in rules_of(vendor)):
+        assert all((rule.meaning, rule.source, rule.advice, rule.wait <= 60)), rule.name

@@ -41,7 +41,13 @@ def fleet():
             "Now",
             [
                 number("Devices", "none", f"count(accel_device_up{whole})"),
-                number("Down", "none", f"sum(1 - accel_device_up{whole})", bad_above_zero=True),
+                number(
+                    "Down or failed",
+                    "none",
+                    f'sum(max by (instance, vendor, device) (accel_device_health{{{scope}, level="failed"}} '
+                    f"or 1 - accel_device_up{whole}))",
+                    bad_above_zero=True,
+                ),
                 number(
                     "Utilization", "percentunit", f"avg({busy})", description="Of the devices that report it."
                 ),
@@ -63,6 +69,25 @@ def fleet():
                     16,
                     stacked=True,
                     description="How many devices each limit holds back.",
+                ),
+            ],
+        ),
+        (
+            "Health",
+            [
+                bars(
+                    "Devices by health",
+                    "none",
+                    {"{{level}}": f"count by (level) (accel_device_health{whole})"},
+                    6,
+                ),
+                listing(
+                    "Findings",
+                    f"max by (instance, vendor, device, finding, level, action) (accel_device_finding{whole} "
+                    'or accel_node_finding{instance=~"$instance"})',
+                    ["instance", "vendor", "device", "finding", "level", "action"],
+                    width=18,
+                    description="Faults in force. accel-exporter health on the node has their evidence.",
                 ),
             ],
         ),
@@ -144,7 +169,8 @@ def device():
         (
             "Now",
             [
-                number("Device", "none", own("device_info"), 8, legend="{{name}}: {{model}}"),
+                number("Device", "none", own("device_info"), legend="{{name}}: {{model}}"),
+                number("Health", "none", own("device_health"), legend="{{level}}"),
                 number("State", "none", f"{own('device_state')} == 1", legend="{{state}}"),
                 number("Verdict", "none", own("bottleneck", whole), legend="{{kind}}"),
                 number("Utilization", "percentunit", own("utilization_ratio", whole)),

@@ -1,8 +1,9 @@
+# The exporter decides what is a fault; docs/health.md has its rules. These alerts pass its findings on.
 groups:
   - name: accel-exporter.alerts
     rules:
       - alert: AcceleratorLost
-        expr: accel_device_state{state="lost"} == 1
+        expr: accel_device_finding{finding="lost"}
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -10,7 +11,7 @@ groups:
           runbook_url: docs/runbook.md#acceleratorlost
 
       - alert: AcceleratorHung
-        expr: accel_device_state{state="hung"} == 1
+        expr: accel_device_finding{finding="hung"}
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -34,50 +35,63 @@ groups:
           runbook_url: docs/runbook.md#acceleratorunreadable
 
       - alert: AcceleratorUncorrectedEcc
-        expr: increase(accel_ecc_errors_total{type="uncorrected"}[30m]) > 0
+        expr: accel_device_finding{finding="uncorrected_ecc"}
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} had an uncorrected ECC error."
           runbook_url: docs/runbook.md#acceleratoruncorrectedecc
 
       - alert: AcceleratorDeferredEcc
-        expr: increase(accel_ecc_errors_total{type="deferred"}[30m]) > 0
+        expr: accel_device_finding{finding="deferred_ecc"}
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} found corrupted memory that nothing has used yet."
           runbook_url: docs/runbook.md#acceleratordeferredecc
 
-      # A code's series starts at 1, which increase() does not see.
       - alert: AcceleratorFatalXid
-        expr: |
-          increase(accel_nvidia_xid_errors_total{code=~"48|62|64|74|79|95|119|120|140"}[30m]) > 0
-            or
-          (accel_nvidia_xid_errors_total{code=~"48|62|64|74|79|95|119|120|140"}
-            unless last_over_time(accel_nvidia_xid_errors_total[1h] offset 30m))
+        expr: accel_device_finding{finding=~"xid_reset|xid_reboot"}
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} reported XID {{ $labels.code }}."
+          summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} reported an XID that needs a {{ $labels.action }}."
           runbook_url: docs/runbook.md#acceleratorfatalxid
 
       - alert: AcceleratorThermalThrottling
-        expr: rate(accel_throttled_seconds_total{reason="thermal"}[5m]) > 0.5
+        expr: accel_device_finding{finding="thermal_throttling"}
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} is slowed by heat most of the time."
           runbook_url: docs/runbook.md#acceleratorthermalthrottling
 
-      # An idle card may narrow its link to save power.
       - alert: AcceleratorPcieLinkNarrowed
-        expr: |
-          accel_pcie_lanes < accel_pcie_max_lanes
-            and on (instance, vendor, device)
-          (rate(accel_busy_seconds_total[5m]) > 0.5 or accel_roofline_used_ratio{ceiling="transfer"} > 0.5)
+        expr: accel_device_finding{finding="pcie_narrow"}
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} works on only {{ $value }} PCIe lanes."
+          summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} works on fewer PCIe lanes than it should."
           runbook_url: docs/runbook.md#acceleratorpcielinknarrowed
+
+      # These two take every finding that has no alert of its own above.
+      - alert: AcceleratorFailed
+        expr: |
+          accel_device_finding{level="failed", finding!~"lost|hung|uncorrected_ecc|xid_reset|xid_reboot"}
+            or
+          accel_node_finding{level="failed"}
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} should take no new work: {{ $labels.finding }} {{ $labels.device }}"
+          runbook_url: docs/runbook.md#acceleratorfailed
+
+      - alert: AcceleratorDegraded
+        expr: |
+          accel_device_finding{level="degraded", finding!~"deferred_ecc|thermal_throttling|pcie_narrow"}
+            or
+          accel_node_finding{level="degraded"}
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} can work, and someone should look: {{ $labels.finding }} {{ $labels.device }}"
+          runbook_url: docs/runbook.md#acceleratordegraded
 
       - alert: AcceleratorAllocatedButIdle
         expr: |

@@ -13,6 +13,7 @@ from msgspec.structs import asdict
 from exporter.model import codec
 from exporter.model.device import Device, Partition
 from exporter.model.metric import Reading, Series
+from exporter.model.rules import Rule
 from exporter.text import as_label
 from exporter.vendor import Vendor
 
@@ -107,4 +108,21 @@ def facts(given: Vendor) -> Vendor:
         figures = *peaks.peak_tflops.values(), peaks.mem_bw_gbs, peaks.cores
         if not all(figure is None or 0 < figure < 1e12 for figure in figures):
             raise ValueError(f"Vendor.ceilings: {peaks.name} has a figure that is not above zero")
+    for rule in vendor.rules:
+        try:
+            _try_out(rule)
+        except (LookupError, AttributeError, TypeError, ValueError, re.error) as error:
+            raise ValueError(f"Vendor.rules: {rule.name}: {error!r}") from None
     return vendor
+
+
+def _try_out(rule: Rule) -> None:
+    """A rule that raised while it was applied would leave every vendor's devices without a verdict."""
+    re.compile(rule.models)
+    for condition in filter(None, (*rule.when, rule.repaired)):
+        fields = asdict(condition)
+        for name in fields.keys() & {"saying", "pattern", "until", "optional"}:
+            re.compile(fields[name])
+        if "metric" in fields:
+            fields["metric"].series(*fields["labels"][:1])
+            fields["says"].format(label="", value="", limit="")

@@ -12,7 +12,7 @@ from exporter.linux.files import Files, parse_count
 from exporter.model import catalogue as m
 from exporter.model.device import Device, DeviceError, State
 from exporter.model.metric import Reading
-from exporter.vendor import Peaks, Vendor
+from exporter.vendor import InState, Peaks, Rule, Vendor
 
 CLASS = "sys/class/rngd_mgmt"
 PES = 8
@@ -29,6 +29,11 @@ CEILINGS = (
     Peaks(name="RNGD", match=r"^RNGD$", cores=8, mem_bw_gbs=1500, source=SOURCE,
           peak_tflops={"bf16": 256, "fp8": 512, "int8": 512, "int4": 1024}),
 )
+RULES = (
+    Rule(name="not_alive", level="failed", action="reset", when=(InState("error", "not alive"),), wait=30,
+         source="`furiosa-smi`, which takes any `device_state` but 0 as not alive",
+         meaning="The driver says that the device is not alive.", advice="Look in dmesg, and reset the device."),
+)
 # fmt: on
 # A range of PEs, as the device plugin and the device nodes spell it. All eight are the whole device.
 PE_RANGE = r"(?:0-7|(?P<partition>\d{1,2}(?:-\d{1,2})?))"
@@ -39,6 +44,7 @@ class FuriosaBackend:
         name="furiosa",
         display_name="FuriosaAI",
         ceilings=CEILINGS,
+        rules=RULES,
         resources=r"furiosa\.ai/.*",
         id_forms=(rf"(?P<device>.+)_cores_{PE_RANGE}", rf"/dev/rngd/(?P<device>npu\d+)pe{PE_RANGE}"),
         node_prefixes=("/dev/rngd/npu",),

@@ -14,7 +14,7 @@ from exporter.linux.files import Files
 from exporter.model import catalogue as m
 from exporter.model.device import Device, DeviceError, State
 from exporter.model.metric import Reading, scaled
-from exporter.vendor import Peaks, Vendor
+from exporter.vendor import Gains, Peaks, Rule, Vendor
 
 # By PCI device id: the architecture, the bytes in a NoC flit, and the NoC's top clock, at which it moves
 # one flit a cycle. The driver's manual says 32 bytes for both chips; the chip's own manual says 64.
@@ -60,6 +60,11 @@ CEILINGS = (
           peak_tflops={"phase": 663.552},
           note="one of the card's two chips"),
 )
+RULES = (
+    Rule(name="thermal_trip", level="degraded", action="cool", ends_at_reset=False, source="tt-kmd's manual",
+         when=(Gains(m.THERMAL_TRIPS, "it shut down because of heat"),),
+         meaning="A Blackhole counts a new thermal trip.", advice="Check the card's fan and the node's airflow."),
+)
 # fmt: on
 
 
@@ -68,6 +73,7 @@ class TenstorrentBackend:
         name="tenstorrent",
         display_name="Tenstorrent",
         ceilings=CEILINGS,
+        rules=RULES,
         lists_processes=True,
         identifying_files=("tt_serial", "tt_asic_id"),
     )

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
-import pkgutil
 import signal
-from typing import NoReturn
+import sys
 
-from exporter import __version__, logs
+from exporter import __version__
 from exporter.cli import output, signals
-from exporter.config.loader import FLAGS
+from exporter.config.flags import FLAGS
 from exporter.errors import UserError
+
+# `health` must start quickly, and importing `typing` takes a while.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 # The packages that only one command needs, and the extra that installs them.
 EXTRAS = {"numpy": "calibrate", "threadpoolctl": "calibrate", "perfetto": "trace"}
@@ -24,6 +29,12 @@ class _Parser(argparse.ArgumentParser):
 
     def _print_message(self, message: str, file: object = None) -> None:
         output.say(message.removesuffix("\n"))
+
+
+def _count(text: str) -> int:
+    if not (text.strip().isascii() and text.strip().isdigit() and len(text) < 6):
+        raise argparse.ArgumentTypeError(f"{text[:20]!r} is not a number of devices")
+    return int(text)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -60,6 +71,13 @@ def parser() -> argparse.ArgumentParser:
     devices = command("devices", "inspect:devices", "list the devices")
     devices.add_argument("--format", choices=("table", "json"), type=str.lower, default="table")
     command("doctor", "inspect:doctor", "say what each backend found, what is missing, and the fix")
+    health = command("health", "health:run", "say whether the node may take work: 0 yes, 1 no, 2 unknown")
+    health.add_argument(
+        "--url", help="the daemon to ask, with user:password@ if it needs them (default: this node's)"
+    )
+    health.add_argument("--expect", metavar="N", type=_count, default=0, help="fail with fewer devices")
+    health.add_argument("--strict", action="store_true", help="also fail if a device is degraded")
+    health.add_argument("--format", choices=("text", "json"), type=str.lower, default="text")
     capture = command(
         "capture", "capture:run", "pack the files that are read, identifiers masked, for a bug report"
     )
@@ -94,7 +112,8 @@ def run() -> int:
             os.set_inheritable(number, True)
         os.close(number)
         arguments = parser().parse_args()
-        command = pkgutil.resolve_name(f"exporter.cli.{arguments.run}")
+        module, function = arguments.run.split(":")
+        command = getattr(importlib.import_module(f"exporter.cli.{module}"), function)
         # The daemon says for itself what each signal means.
         if arguments.run != SERVE:
             signals.choose()
@@ -120,6 +139,7 @@ def run() -> int:
 
 def _complain(message: str, status: int = 2) -> int:
     # The cause must be the last line, and whole.
-    logs.close()
+    if logs := sys.modules.get("exporter.logs"):
+        logs.close()
     output.tell(f"accel-exporter: {message}")
     return status

@@ -41,7 +41,8 @@ def doctor(arguments: argparse.Namespace) -> int:
     with running(arguments) as (_, engine):
         snapshot = engine.once()
     output.say(reports.diagnosis(snapshot))
-    return int(any(view.problems for view in snapshot.devices) or any(b.problems for b in snapshot.sources))
+    sick = any(view.problems or view.health.findings for view in snapshot.devices)
+    return int(sick or bool(snapshot.health.findings) or any(source.problems for source in snapshot.sources))
 
 
 def check_config(arguments: argparse.Namespace) -> int:

@@ -7,12 +7,15 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
 
 from exporter.cli import signals
 from exporter.errors import UserError
-from exporter.model.problems import describe
 from exporter.text import printable
+
+# `health` must start quickly, and importing `typing` takes a while.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import BinaryIO
 
 STDOUT = "-"
 _DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/([0-9]{1,6})")
@@ -54,7 +57,7 @@ def opened(path: str, name: str = "") -> Iterator[BinaryIO]:
         raise
     except OSError as error:
         name = name or ("to standard output" if path == STDOUT else path)
-        raise UserError(f"cannot write {name}: {describe(error)}") from None
+        raise UserError(f"cannot write {name}: {error.strerror or error}") from None
 
 
 def write(path: str, data: bytes) -> None:

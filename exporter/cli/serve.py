@@ -10,9 +10,8 @@ import socket
 
 from exporter.cli import signals
 from exporter.cli.setup import running
+from exporter.config.flags import PORT
 from exporter.daemon import Daemon
-
-PORT = 9455
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -120,7 +120,8 @@ def _convert(value: Any, kind: Any, place: str) -> Any:
     if kind is Any:
         return value
     if origin in (Union, UnionType):
-        return _convert(value, arguments[0], place)
+        mappings = [choice for choice in arguments if get_origin(choice) is dict and isinstance(value, dict)]
+        return _convert(value, (mappings or arguments)[0], place)
     if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
         return _struct(_mapping(value, place), kind, place)
     if origin is dict:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -13,31 +13,17 @@ from msgspec.structs import replace
 from exporter.backends import registry
 from exporter.backends.registry import BackendSpec
 from exporter.config import document
+from exporter.config.flags import FLAGS, variable
 from exporter.config.schema import Filter, Settings
 from exporter.errors import UserError
-from exporter.model import catalogue
+from exporter.model import catalogue, common_rules
 from exporter.model.metric import BY_NAME
 from exporter.model.outcome import attempt
-from exporter.outputs import compat
 from exporter.roofline import profile
 from exporter.roofline.model import Roofline
 
-# Each flag, the key that it sets, and its help.
-FLAGS = {
-    "config.file": ("", "YAML configuration"),
-    "web.listen-address": ("web.listen_address", "where to serve (default :9455)"),
-    "web.config.file": ("web.config_file", "TLS and basic auth, in the exporter-toolkit format"),
-    "path.rootfs": ("path.rootfs", "where the host's /sys, /proc and /dev are (default /)"),
-    "poll.interval": ("poll.interval", "time between polls (default 5s)"),
-    "poll.timeout": ("poll.timeout", "how long a device may take before it is hung (default 2s)"),
-    "backends": ("backends.enabled", "backends to run, separated by commas (default all)"),
-    "backends.disabled": ("backends.disabled", "backends to leave out, separated by commas"),
-    "compat": ("compat", "also publish the series of: " + ", ".join(get_args(compat.Name))),
-    "work.directory": ("work.directory", "folder of work meters to publish"),
-    "sidecar.pod": ("sidecar.pod", "report only the devices of this pod, given as namespace/name"),
-    "log.level": ("log.level", "debug, info, warn or error (default info)"),
-    "log.format": ("log.format", "logfmt or json (default logfmt)"),
-}
+# Labels that came after the first release. A file may already use their names, and a series' own label wins.
+_LATER_LABELS = {"action", "finding", "level", "severity"}
 _PATH_KEYS = ("web.config_file", "path.rootfs", "work.directory", "roofline.profile")
 
 
@@ -47,10 +33,6 @@ class Config(Struct, frozen=True):
     settings: Settings
     backends: tuple[BackendSpec, ...]
     profile: Roofline | None = None
-
-
-def variable(flag: str) -> str:
-    return "ACCEL_EXPORTER_" + flag.upper().replace(".", "_").replace("-", "_")
 
 
 def load(
@@ -70,6 +52,7 @@ def load(
         settings, sources[key] = _with(settings, key, _get(parsed, key)), source
     backends = _backends(settings.backends, path, sources)
     _check_names(settings, backends, path)
+    settings = _with_checked_health(settings, path)
     for key in ("path.rootfs", "work.directory") if check_paths else ():
         folder = _get(settings, key)
         if folder and not os.path.isdir(folder):
@@ -146,7 +129,7 @@ def _with_options(spec: BackendSpec, options: Any, path: str) -> BackendSpec:
 def _check_names(settings: Settings, backends: tuple[BackendSpec, ...], path: str) -> None:
     families = [metric for section in catalogue.SECTIONS.values() for metric in section]
     taken = {"vendor", "device", "partition", *(label for metric in families for label in metric.labels)}
-    for name in sorted(taken & settings.labels.keys()):
+    for name in sorted((taken - _LATER_LABELS) & settings.labels.keys()):
         raise UserError(
             f"{path}: labels.{name}: the exporter's own series have this label; choose another name"
         )
@@ -156,3 +139,23 @@ def _check_names(settings: Settings, backends: tuple[BackendSpec, ...], path: st
             if pattern.lower().startswith("accel_") and not Filter((pattern,)).includes(*BY_NAME):
                 hint = document.suggest(pattern, (metric.name for metric in families))
                 raise UserError(f"{path}: metrics: {pattern!r} matches no family; {hint}")
+
+
+def _with_checked_health(settings: Settings, path: str) -> Settings:
+    """A mistyped vendor would fail every node, and a mistyped finding would stay as it was."""
+    health = settings.health
+    if not (health.findings or isinstance(health.expect, dict)):
+        return settings
+    vendors = registry.installed_facts()
+    for name in health.expect if isinstance(health.expect, dict) else ():
+        if name.lower() not in (known := {*registry.installed(), *(vendor.name for vendor in vendors)}):
+            raise UserError(f"{path}: health.expect.{name}: unknown vendor; {document.suggest(name, known)}")
+    rules = common_rules.MISSING, *common_rules.RULES, *(rule for vendor in vendors for rule in vendor.rules)
+    known, levels = {rule.name for rule in rules}, {}
+    for key, level in health.findings.items():
+        name = document.key_name(key)
+        if name not in known or name in levels:
+            problem = "given twice" if name in levels else f"unknown finding; {document.suggest(name, known)}"
+            raise UserError(f"{path}: health.findings.{key}: {problem}")
+        levels[name] = level
+    return replace(settings, health=replace(health, findings=levels))

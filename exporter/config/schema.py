@@ -13,6 +13,7 @@ from exporter.model.metric import LABEL_NAME
 from exporter.outputs import compat as compat_tables
 
 SHORTEST_SECONDS, LONGEST_SECONDS = 0.01, 3600
+Count = Annotated[int, Meta(ge=0, le=10_000)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 
 
@@ -105,6 +106,17 @@ class Ceilings(Struct, frozen=True):
     models: dict[str, Model] = {}
 
 
+class HealthSettings(Struct, frozen=True):
+    expect: Count | dict[str, Count] | None = None
+    findings: dict[str, Literal["failed", "degraded", "off"]] = {}
+    remember: Seconds = Seconds(3600)
+    kernel_log: bool = False
+
+    def __post_init__(self) -> None:
+        if self.remember < 1:
+            raise ValueError(f"remember: {self.remember:g}s is less than 1s")
+
+
 class Settings(Struct, frozen=True):
     poll: Poll = field(default_factory=Poll)
     web: Web = field(default_factory=Web)
@@ -119,6 +131,7 @@ class Settings(Struct, frozen=True):
     sidecar: Sidecar = field(default_factory=Sidecar)
     work: Work = field(default_factory=Work)
     roofline: Ceilings = field(default_factory=Ceilings)
+    health: HealthSettings = field(default_factory=HealthSettings)
 
     def __post_init__(self) -> None:
         for name in self.labels:

@@ -123,7 +123,7 @@ class DecodingInstinct(_AmdCard):
 
 
 class RenderingRadeon(_AmdCard):
-    """A Slurm job renders frames, geometry and pixels by turns, on a card that runs too hot."""
+    """A Slurm job renders frames, geometry and pixels by turns, on a card that now and then runs too hot."""
 
     def __init__(self, root: Path, number: int, address: str) -> None:
         super().__init__(root, number, address, 0x744C, "AMD Radeon RX 7900 XTX", (11, 0), 24 * GIB)
@@ -165,7 +165,7 @@ class RenderingRadeon(_AmdCard):
             "UTCL2": 0.12,
         }
         self.report(dt, self._process, 13 * GIB, 0.5 * pixels)
-        hotspot = min(wave(t, 102, 124, 120, 0.15), 110)
+        hotspot = min(wave(t, 96, 112, 60), 110)
         hot = hotspot == 110
         tree.hwmon(
             self.pci,

@@ -92,7 +92,10 @@ class TrainingGpu(_Hopper):
 
 
 class PartitionedGpu(_Hopper):
-    """Three MIG instances: one serves a model, bound by memory; one runs small kernels; one is free."""
+    """Three MIG instances: one serves a model, bound by memory; one runs small kernels; one is free.
+
+    This is the demo's sick device: its memory had an uncorrected error, and the row waits to be remapped.
+    """
 
     # Each instance's id, profile, multiprocessors, and memory in all and in use, in GiB.
     INSTANCES = ((2, "3g.71gb", 60, 70, 58), (3, "2g.35gb", 32, 33, 9), (9, "1g.18gb", 16, 16, 0))
@@ -100,6 +103,7 @@ class PartitionedGpu(_Hopper):
     def __init__(self, root: Path, number: int, address: str) -> None:
         super().__init__(root, number, address, "NVIDIA H200", 140 * GIB)
         self.answers |= {"nvmlDeviceGetMigMode": [1, 1], "nvmlDeviceGetMaxMigDeviceCount": 7}
+        self.answers |= {f"field {field} 0": [COUNT, 1] for field in (4, 143, 144)}
         for index, (instance, profile, cores, total, used) in enumerate(self.INSTANCES):
             answers: dict[str, object] = {
                 "nvmlDeviceGetGpuInstanceId": instance,

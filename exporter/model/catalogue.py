@@ -31,6 +31,14 @@ DEVICE_STATE = _metric(
 PARTITION_INFO = _metric(
     "amd nvidia", "accel_partition_info", "A partition of the device. Always 1.", "profile")
 
+_section("Health")
+FINDING = ("finding", "level", "action")
+DEVICE_HEALTH = _metric(
+    ALL, "accel_device_health", "1 for healthy, degraded, failed or unknown; other levels have no series.", "level")
+DEVICE_FINDING = _metric(ALL, "accel_device_finding", "1 for each fault of the device that is in force.", *FINDING)
+NODE_HEALTH = _metric("", "accel_node_health", "1 for the level of the node as a whole.", "level")
+NODE_FINDING = _metric("", "accel_node_finding", "1 for each fault in force that is of no one device.", *FINDING)
+
 _section("Activity")
 UTILIZATION = _metric(
     "amd furiosa intel nvidia", "accel_utilization_ratio", "Share of time with work running.")
@@ -127,11 +135,11 @@ _section("Links")
 PCIE_WIDTH = _metric(
     "amd furiosa nvidia tenstorrent", "accel_pcie_lanes", "Lanes that the PCIe link runs on.")
 PCIE_MAX_WIDTH = _metric(
-    "amd furiosa nvidia tenstorrent", "accel_pcie_max_lanes", "Lanes that the device has.")
+    "amd furiosa nvidia tenstorrent", "accel_pcie_max_lanes", "Lanes that card and slot allow.")
 PCIE_SPEED = _metric(
     "amd furiosa nvidia tenstorrent", "accel_pcie_transfers_per_second", "Signalling rate of each lane.")
 PCIE_MAX_SPEED = _metric(
-    "amd furiosa nvidia tenstorrent", "accel_pcie_max_transfers_per_second", "The highest signalling rate.")
+    "amd furiosa nvidia tenstorrent", "accel_pcie_max_transfers_per_second", "The rate that card and slot allow.")
 PCIE_BYTES = _metric(
     "amd nvidia tenstorrent", "accel_pcie_bytes_total",
     "Traffic on the host link. rx is into the device; AMD gives only both.", "direction", accumulated=True)
@@ -258,6 +266,8 @@ PID_BUSY = Metric("pid_busy_ratio", "The process's share of time since the last 
 # For the verdict.
 FULLEST_LINK = Metric("fullest_link", "Bytes per second in the busiest direction of any link.", internal=True)
 
+# Each has one series, whose label says which of several states the device is in.
+ONE_OF_SEVERAL = frozenset((FABRIC_STATE, RECOVERY_ACTION))
 # A device that gives only the gauge gets the counter, summed over polls.
 TOTAL_OF = {
     UTILIZATION: BUSY_SECONDS,

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from exporter.model import catalogue as m
 from exporter.model.allocation import Allocation, Claim, Use
 from exporter.model.device import Device, State
+from exporter.model.health import Health, LogLine
 from exporter.model.metric import Metric, Series, Values
 from exporter.model.problems import Problem
 from exporter.timing import FRESH_INTERVALS
@@ -25,7 +26,9 @@ class Event(Struct, frozen=True):
 
 
 class DeviceView(Struct, frozen=True):
-    """One device as last read. `read_at` is on the monotonic clock; `events` are the latest, oldest first."""
+    """One device as last read. `read_at` is on the monotonic clock; so is `reset_at`, the last sign
+    that the device was reset. `events` has the latest of each series, oldest first.
+    """
 
     device: Device
     backend: str
@@ -35,6 +38,8 @@ class DeviceView(Struct, frozen=True):
     read_at: float = 0
     events: tuple[Event, ...] = ()
     allocations: tuple[Allocation, ...] = ()
+    reset_at: float = -math.inf
+    health: Health = Health()
 
     def get(self, metric: Metric, *labels: str, partition: str = "") -> float | None:
         return self.values.get(Series(metric, labels, partition))
@@ -82,6 +87,15 @@ class Snapshot(Struct, frozen=True):
     # Whether a backend or a device has yet to give its first answer.
     pending: bool = False
     simulated: bool = False
+    # When the sources had been read: on the monotonic clock, which starts when the machine boots, and on the wall.
+    at: float = 0
+    wall_clock: float = 0
+    # True for a command that polls twice and exits, and so cannot wait to be sure.
+    single_look: bool = False
+    # Oldest first.
+    log: tuple[LogLine, ...] = ()
+    # The node's level, which follows its devices', and the findings that are about no one device.
+    health: Health = Health()
 
     def adding(self, node: Values, sources: Iterable[SourceView] = ()) -> Snapshot:
         return replace(
@@ -109,7 +123,9 @@ class Snapshot(Struct, frozen=True):
         if self.node_read_at > oldest:
             return fresh
         own = {series: value for series, value in self.node.items() if series.metric in m.OWN}
-        return replace(fresh, node=own, node_read_at=math.inf)
+        unjudged = Health(doubt="the exporter has stopped polling")
+        devices = tuple(replace(view, health=unjudged) for view in fresh.devices)
+        return replace(fresh, devices=devices, node=own, node_read_at=math.inf, health=unjudged)
 
     @property
     def stalled(self) -> bool:

@@ -18,6 +18,7 @@ def _gpu(view: DeviceView, simulated: bool) -> dict[str, Any]:
     device = view.device
     extra = {
         "state": view.state.value,
+        "health": view.health.level,
         "id": "" if device.id == device.pci_address else device.id,
         "uuid": device.uuid,
         "serial": device.serial,

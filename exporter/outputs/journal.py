@@ -5,6 +5,8 @@ from __future__ import annotations
 import structlog
 
 from exporter import logs
+from exporter.model.device import DeviceKey
+from exporter.model.health import Finding
 from exporter.model.problems import Problem
 from exporter.model.snapshot import DeviceView, Snapshot
 
@@ -17,6 +19,8 @@ class Journal:
         self._open: dict[tuple[str, str, str, str], Problem] = {}
         # Each device, and the time of its last event that was logged.
         self._seen: dict[tuple[str, str], float] = {}
+        # By device and name. The node's have no device.
+        self._findings: dict[tuple[DeviceKey, str], Finding] = {}
         self._hinted = False
 
     def record(self, snapshot: Snapshot) -> None:
@@ -33,9 +37,23 @@ class Journal:
             if key not in current:
                 log.info("cleared", **_fields(key, was=problem.message))
         self._open = current
+        self._log_findings(snapshot)
         if not (self._hinted or snapshot.devices or snapshot.pending):
             log.info("no accelerator found; to see a simulated node, run accel-exporter --demo")
         self._hinted |= bool(snapshot.devices) or not snapshot.pending
+
+    def _log_findings(self, snapshot: Snapshot) -> None:
+        current = {(("", "node"), finding.name): finding for finding in snapshot.health.findings}
+        for view in snapshot.devices:
+            for finding in view.health.findings:
+                current[view.device.key, finding.name] = finding
+        for key, finding in current.items():
+            if key not in self._findings:
+                fields = {"finding": finding.name, "health": finding.level, "action": finding.action}
+                log.warning(finding.evidence, device=key[0][1], **fields)
+        for (_, device), name in self._findings.keys() - current.keys():
+            log.info("a finding has ended", device=device, finding=name)
+        self._findings = current
 
     def _log_news(self, view: DeviceView) -> float:
         device, logged_until = view.device, self._seen.get(view.device.key)

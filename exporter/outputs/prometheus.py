@@ -11,7 +11,8 @@ from exporter.config.schema import Settings
 from exporter.linux.hostname import node_name
 from exporter.model import catalogue as m
 from exporter.model.device import Device, State
-from exporter.model.metric import Values, known
+from exporter.model.health import Health
+from exporter.model.metric import Metric, Values, known
 from exporter.model.snapshot import DeviceView, Snapshot
 from exporter.outputs.exposition import Encoder, Families, Labels, Scope
 
@@ -39,10 +40,14 @@ class Exposition:
         for gpu_id, view in enumerate(snapshot.devices):
             device = view.device
             values = {**_identity(device, gpu_id, snapshot.simulated), **_STATES[view.state], **view.values}
+            values |= _health(view.health, m.DEVICE_HEALTH, m.DEVICE_FINDING)
             if view.allocations:
                 values |= allocation_values(view)
             yield (("vendor", device.vendor), ("device", device.id)), values
-        yield (), {**snapshot.node, **self._own(snapshot)}
+        yield (
+            (),
+            snapshot.node | _health(snapshot.health, m.NODE_HEALTH, m.NODE_FINDING) | self._own(snapshot),
+        )
         marks: Labels = (("simulated", "true"),) if snapshot.simulated else ()
         for table in self._compat:
             for view in snapshot.devices:
@@ -62,6 +67,13 @@ class Exposition:
                 m.RESTARTS(source.restarts, source.name),
             )
         return known(*readings)
+
+
+def _health(health: Health, level: Metric, finding: Metric) -> Values:
+    values: Values = {level.series(health.level): 1}
+    for one in health.findings:
+        values[finding.series(one.name, one.level, one.action)] = 1
+    return values
 
 
 def allocation_values(view: DeviceView) -> Values:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from exporter.model import catalogue as m
 from exporter.model.problems import Problem
 from exporter.model.snapshot import DeviceView, Snapshot
+from exporter.outputs import health
 from exporter.text import printable
 
 NO_DEVICES = "No accelerator found. To see a simulated node, run accel-exporter --demo."
@@ -22,7 +23,20 @@ def table(rows: Iterable[Sequence[str]]) -> str:
 def device_table(snapshot: Snapshot) -> str:
     if not snapshot.devices:
         return NO_DEVICES
-    head = "ID", "DEVICE", "VENDOR", "NAME", "MODEL", "STATE", "BUSY", "MEMORY", "TEMP", "POWER", "BOTTLENECK"
+    head = (
+        "ID",
+        "DEVICE",
+        "VENDOR",
+        "NAME",
+        "MODEL",
+        "STATE",
+        "BUSY",
+        "MEMORY",
+        "TEMP",
+        "POWER",
+        "BOTTLENECK",
+        "HEALTH",
+    )
     text = table([head, *((str(gpu_id), *_row(view)) for gpu_id, view in enumerate(snapshot.devices))])
     return f"{text}\n{SIMULATED}" if snapshot.simulated else text
 
@@ -38,6 +52,7 @@ def _row(view: DeviceView) -> Iterator[str]:
     yield shown(view.get(m.TEMPERATURE, "chip"), "{:.0f} C")
     yield shown(view.get(m.POWER), "{:.0f} W")
     yield view.verdict() or "-"
+    yield view.health.level
 
 
 def diagnosis(snapshot: Snapshot) -> str:
@@ -54,13 +69,15 @@ def diagnosis(snapshot: Snapshot) -> str:
             device = view.device
             series = sum(not series.metric.internal for series in view.values)
             names = " ".join(filter(None, (device.id, device.name, device.model)))
-            lines += (f"  {names}: {view.state.value}, {series} series", *_advice(view.problems, "    "))
+            lines.append(f"  {names}: {view.state.value}, {series} series, {view.health.level}")
+            lines += *_advice(view.problems, "    "), *health.details(view.health.findings, "    ")
             if view.values and (
                 missing := [name for name, metric in _BASICS.items() if not view.family(metric)]
             ):
                 lines.append(f"    not given by the driver: {', '.join(missing)}")
     if not snapshot.devices:
         lines.append(NO_DEVICES)
+    lines += f"health: {health.Answer(snapshot).summary()}", *health.details(snapshot.health.findings, "  ")
     return "\n".join(map(printable, lines))
 
 

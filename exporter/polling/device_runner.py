@@ -50,6 +50,7 @@ class DeviceRunner:
         self._totals = totals
         self._lock = threading.Lock()
         self._reader: OpenDevice | None = None
+        self._was_lost = False
         self._opened_as: tuple[Opener, Device] | None = None
 
     def assign(self, opener: Opener, found: Device, settings: Settings, poll: int) -> None:
@@ -105,9 +106,7 @@ class DeviceRunner:
             and self.tick_interval
         ):
             found += (tick.failure.problem("tick"),)
-        return DeviceView(
-            self.device, self._backend_name, State.OK, values, found, read_at, self._totals.events
-        )
+        return self._view(State.OK, values, found, read_at)
 
     @property
     def _names(self) -> tuple[str, ...]:
@@ -155,6 +154,8 @@ class DeviceRunner:
                 if as_failure(error).state not in (State.SUSPENDED, State.HUNG):
                     self._close()
                 raise
+            if self._was_lost:
+                self._was_lost, self._totals.reset_at = False, began
             return _Sample(self._count(readings, began), began)
 
     def _count(self, readings: list[Reading], now: float) -> Values:
@@ -164,6 +165,8 @@ class DeviceRunner:
         opener, found = assigned = self._opener, self._found
         if self._opened_as != assigned:
             self._close()
+            if self._opened_as and self._opened_as[1].binding != found.binding:
+                self._totals.reset_at = time.monotonic()
             if self._opened_as is None or self._opened_as[1].model != found.model:
                 self.device = found
         if self._reader is None:
@@ -193,12 +196,11 @@ class DeviceRunner:
 
     def _failed(self, failure: Failure, now: float, *others: Problem) -> DeviceView:
         found = others if failure.state.up else (failure.problem(), *others)
+        self._was_lost |= failure.state is State.LOST
+        return self._view(failure.state, self._totals.lasting, found, now)
+
+    def _view(self, state: State, values: Values, found: tuple[Problem, ...], read_at: float) -> DeviceView:
+        events, reset_at = self._totals.events, self._totals.reset_at
         return DeviceView(
-            self.device,
-            self._backend_name,
-            failure.state,
-            self._totals.lasting,
-            found,
-            now,
-            self._totals.events,
+            self.device, self._backend_name, state, values, found, read_at, events, (), reset_at
         )

@@ -46,6 +46,7 @@ class SourceRunner:
             snapshot.adding(result.node, [view]),
             claims=(*snapshot.claims, *result.claims),
             uses=(*snapshot.uses, *result.uses),
+            log=result.log or snapshot.log,
         )
 
     def ticks(self) -> Iterable[tuple[float, Call]]:

@@ -12,6 +12,7 @@ daemon, to a value that is not zero, and Prometheus would count that value again
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -22,7 +23,7 @@ from exporter.model.problems import report
 from exporter.model.snapshot import Event
 from exporter.timing import Span
 
-MOST_EVENTS = 32
+MOST_EVENTS = 256
 # A burst may pass the power limit, and a limit may be set lower than a device can go. A reported false
 # reading was 3.75 times the limit and 440 W above it (henrygd/beszel 1589); this leaves room below that.
 MOST_TIMES_LIMIT, MOST_WATTS_OVER_LIMIT = 3, 100
@@ -49,6 +50,8 @@ class Totals:
         # What stays true while the device is down: the values of `lasting` families, and their latest gains.
         self.lasting: Values = {}
         self.events: tuple[Event, ...] = ()
+        # When the device last showed that it had been reset, on the monotonic clock.
+        self.reset_at = -math.inf
         self._from_zero = from_zero
         self._counters: dict[Series, _Counter] = {}
         # Counters summed from a gauge, until the backend gives them itself.
@@ -70,7 +73,7 @@ class Totals:
                 report(metric.name, "the device gave an impossible value")
                 continue
             counted = metric.counter and (metric.accumulated or reading.increment)
-            values[series] = self._count(series, value, reading.increment) if counted else value
+            values[series] = self._count(series, value, reading.increment, now) if counted else value
             if metric.lasting:
                 self._note_lasting(reading, values[series], now)
             if metric in _DERIVABLE:
@@ -93,13 +96,15 @@ class Totals:
     def _note_lasting(self, reading: Reading, value: float, now: float) -> None:
         self.lasting = {**self.lasting, reading.series: value}
         if reading.increment and reading.value:
-            self.events = (*self.events, Event(reading.series, now))[-MOST_EVENTS:]
+            # A flood of one kind must not push out another.
+            others = (event for event in self.events if event.series != reading.series)
+            self.events = (*others, Event(reading.series, now))[-MOST_EVENTS:]
 
     def interrupt(self) -> None:
         """The device was not read, so nothing is known of the time before the next reading."""
         self._span.interrupt()
 
-    def _count(self, series: Series, value: float, increment: bool) -> float:
+    def _count(self, series: Series, value: float, increment: bool, now: float) -> float:
         counter = self._counters.get(series)
         if counter is None:
             counter = self._counters[series] = _Counter(self._sums.get(series, 0))
@@ -112,6 +117,8 @@ class Totals:
             counter.carried += counter.raw - counter.base
             # A small fall may be a correction and not a restart from zero, so it gains nothing.
             counter.base = value if value > counter.raw / 2 else 0
+            if series.metric is m.ENERGY and not counter.base:
+                self.reset_at = now
         counter.raw = value
         return counter.carried + (value - counter.base)
 

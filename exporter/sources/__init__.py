@@ -18,6 +18,7 @@ def chosen(settings: Settings, root: Files) -> dict[object, Callable[[], Source]
         ("sidecar:SidecarSource", root): sidecar,
         ("kubelet:KubeletSource", root): settings.workloads.kubelet and not sidecar,
         ("processes:ProcessSource", root): settings.workloads.processes and not sidecar,
+        ("kernel_log:KernelLogSource", root): settings.health.kernel_log,
         ("work:WorkSource", settings.work.directory): bool(settings.work.directory),
     }
     return {key: partial(_make, *key) for key, on in sources.items() if on}

@@ -9,6 +9,7 @@ from msgspec import Struct
 from exporter.config.schema import Settings
 from exporter.model.allocation import Claim, Use
 from exporter.model.device import State
+from exporter.model.health import LogLine
 from exporter.model.metric import Values
 from exporter.model.outcome import Failed, Failure
 from exporter.model.snapshot import Snapshot
@@ -20,6 +21,7 @@ class Result(Struct, frozen=True, kw_only=True):
     node: Values = {}
     claims: tuple[Claim, ...] = ()
     uses: tuple[Use, ...] = ()
+    log: tuple[LogLine, ...] = ()
 
 
 class Source(Protocol):

@@ -5,15 +5,17 @@ from __future__ import annotations
 import json
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 from pathlib import Path
 
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
+from exporter.model.health import Health
 from exporter.model.snapshot import Snapshot
 from exporter.outputs.gpu_info import gpu_info
+from exporter.outputs.health import Answer
 from exporter.timing import FRESH_INTERVALS
 from exporter.web.publisher import Form, Publisher
 from exporter.web.security import Security
@@ -27,6 +29,9 @@ PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'",
     "X-Content-Type-Options": "nosniff",
 }
+FRESH_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+HEALTH_QUERY = {"strict": "|0|1|true|false", "expect": "[0-9]{1,5}", "format": "json|text"}
+STARTING = Snapshot(0, 0, pending=True, health=Health(doubt="the exporter is starting"))
 # However short the interval, a poll loop is given this long before the exporter calls itself unhealthy.
 STALLED_SECONDS = 10
 
@@ -65,6 +70,8 @@ class Routes:
             return _text(503, "The poll loop has stalled") if stalled else _text(200, "Healthy")
         if path == "/-/ready":
             return _text(200, "Ready") if publisher.ready else _text(503, "Starting")
+        if path == "/api/v1/health":
+            return self._health(request.query)
         if path == "/devices":
             return self._json(gpu_info)
         if path == "/status.json":
@@ -78,13 +85,31 @@ class Routes:
             )
         return _text(404, "Not found; the metrics are at /metrics")
 
+    def _health(self, query: Mapping[str, str]) -> web.Response:
+        given = {"strict": "0", "expect": "0", "format": "json"} | {
+            k.lower(): v.lower() for k, v in query.items()
+        }
+        for name, value in given.items():
+            if not re.fullmatch(HEALTH_QUERY.get(name, "(?!)"), value):
+                return _text(400, "The parameters are strict=1, expect=N and format=text")
+        snapshot = self._publisher.snapshot() or STARTING
+        answer = Answer(snapshot, strict=given["strict"] not in ("0", "false"), expect=int(given["expect"]))
+        text, kind = (
+            (answer.as_text(), "text/plain")
+            if given["format"] == "text"
+            else (answer.as_json(), "application/json")
+        )
+        headers = FRESH_HEADERS | {"Accel-Health": answer.status}
+        headers |= {"Accel-Simulated": "true"} if snapshot.simulated else {}
+        status = 200 if answer.may_work else 503
+        return web.Response(status=status, text=text + "\n", content_type=kind, headers=headers)
+
     def _json(self, describe: Callable[[Snapshot], object]) -> web.Response:
         snapshot = self._publisher.snapshot()
         if snapshot is None:
             return _text(503, "Starting")
-        headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
         return web.Response(
-            text=json.dumps(describe(snapshot)), content_type="application/json", headers=headers
+            text=json.dumps(describe(snapshot)), content_type="application/json", headers=FRESH_HEADERS
         )
 
 

@@ -11,6 +11,7 @@ from exporter.model.allocation import Holder
 from exporter.model.metric import Metric
 from exporter.model.problems import Problem
 from exporter.model.snapshot import DeviceView, Snapshot
+from exporter.outputs.health import described
 from exporter.vendor import Vendor
 
 
@@ -21,6 +22,7 @@ def status(snapshot: Snapshot) -> dict[str, Any]:
         "simulated": snapshot.simulated,
         "interval": snapshot.interval,
         "stalled": snapshot.stalled,
+        "health": described(snapshot.health),
         "devices": [_device(view, snapshot.vendors[view.device.vendor]) for view in snapshot.devices],
         "backends": [
             {
@@ -48,6 +50,7 @@ def _device(view: DeviceView, vendor: Vendor) -> dict[str, Any]:
         "model": device.model,
         "state": view.state.value,
         "up": view.state.up,
+        "health": described(view.health),
         "problems": _problems(view.problems),
         "utilization": view.get(m.UTILIZATION),
         "memoryUsed": view.get(m.MEMORY_USED),

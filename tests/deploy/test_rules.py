@@ -7,6 +7,8 @@ import subprocess
 import pytest
 import yaml
 
+from exporter.backends import registry
+from exporter.stages.health import rules_of
 from tests.support import needs, nvml
 from tests.support.running import once
 
@@ -28,15 +30,8 @@ HEALTHY = {
     f'accel_allocation_info{{{CARD},namespace="team",pod="one",container="main"}}': ON,
     f"accel_busy_seconds_total{{{CARD}}}": "0+54x120",
     f"accel_energy_joules_total{{{CARD}}}": "0+18000x120",
-    f'accel_ecc_errors_total{{{CARD},type="corrected"}}': "0+1x120",
-    f'accel_ecc_errors_total{{{CARD},type="uncorrected"}}': "3x120",
-    f'accel_nvidia_xid_errors_total{{{CARD},code="13"}}': "_x80 1+1x40",
-    f'accel_throttled_seconds_total{{{CARD},reason="power"}}': "0+60x120",
-    f'accel_throttled_seconds_total{{{CARD},reason="thermal"}}': "0+3x120",
-    f"accel_pcie_lanes{{{CARD}}}": "16x120",
-    f"accel_pcie_max_lanes{{{CARD}}}": "16x120",
 }
-NARROW, IDLE = {f"accel_pcie_lanes{{{CARD}}}": "8x120"}, {f"accel_busy_seconds_total{{{CARD}}}": OFF}
+IDLE = {f"accel_busy_seconds_total{{{CARD}}}": OFF}
 SUSPENDED = {
     name: values
     for name, values in HEALTHY.items()
@@ -44,21 +39,30 @@ SUSPENDED = {
 }
 SUSPENDED[f'accel_device_state{{{CARD},state="suspended"}}'] = ON
 NO_ALERT = {"count by (alertname) (last_over_time(ALERTS[100m]))": {}}
+
+
+def finding(name, level, family="device"):
+    return {
+        f'accel_{family}_finding{{{CARD if family == "device" else NODE},finding="{name}",level="{level}"}}': ON
+    }
+
+
 FAULTS = [
-    ("AcceleratorLost", {f'accel_device_state{{{CARD},state="lost"}}': ON}),
-    ("AcceleratorHung", {f'accel_device_state{{{CARD},state="hung"}}': ON}),
+    ("AcceleratorLost", finding("lost", "failed")),
+    ("AcceleratorHung", finding("hung", "failed")),
     ("AcceleratorWithoutDriver", {f'accel_device_state{{{CARD},state="no_driver"}}': ON}),
     ("AcceleratorUnreadable", {f'accel_device_state{{{CARD},state="denied"}}': ON}),
-    ("AcceleratorUncorrectedEcc", {f'accel_ecc_errors_total{{{CARD},type="uncorrected"}}': "3x90 4x30"}),
-    ("AcceleratorDeferredEcc", {f'accel_ecc_errors_total{{{CARD},type="deferred"}}': "0x90 3x30"}),
-    ("AcceleratorFatalXid", {f'accel_nvidia_xid_errors_total{{{CARD},code="79"}}': "_x90 1x30"}),
-    ("AcceleratorFatalXid", {f'accel_nvidia_xid_errors_total{{{CARD},code="48"}}': "1x90 2x30"}),
-    (
-        "AcceleratorThermalThrottling",
-        {f'accel_throttled_seconds_total{{{CARD},reason="thermal"}}': "0+50x120"},
-    ),
-    ("AcceleratorPcieLinkNarrowed", NARROW),
-    ("AcceleratorAllocatedButIdle", IDLE | NARROW),
+    ("AcceleratorUncorrectedEcc", finding("uncorrected_ecc", "failed")),
+    ("AcceleratorDeferredEcc", finding("deferred_ecc", "degraded")),
+    ("AcceleratorFatalXid", finding("xid_reset", "failed")),
+    ("AcceleratorFatalXid", finding("xid_reboot", "failed")),
+    ("AcceleratorThermalThrottling", finding("thermal_throttling", "degraded")),
+    ("AcceleratorPcieLinkNarrowed", finding("pcie_narrow", "degraded")),
+    ("AcceleratorFailed", finding("row_remap_failed", "failed")),
+    ("AcceleratorFailed", finding("missing", "failed", "node")),
+    ("AcceleratorDegraded", finding("link_errors", "degraded")),
+    ("AcceleratorDegraded", finding("ring_timeout", "degraded", "node")),
+    ("AcceleratorAllocatedButIdle", IDLE),
     ("AccelExporterStalled", {f"accel_exporter_polls_total{{{NODE}}}": "7x120"}),
     ("AccelExporterDown", {f"up{{{NODE}}}": "1x60 0x60", f"accel_exporter_build_info{{{NODE}}}": "1x60"}),
 ]
@@ -96,45 +100,52 @@ def test_nothing_is_ever_pending_or_firing(tmp_path, fleet):
     assert promtool(tmp_path, fleet, NO_ALERT) == ""
 
 
-def as_if_it_went_on(metrics, busy):
-    """Two hours of the same readings, on a device that is busy for this share of the time."""
-    rates = {("accel_busy_seconds_total", d, None): busy for d in metrics.by("device", "accel_device_up")}
-    for sample in metrics.find("accel_throttled"):
-        rates["accel_throttled_seconds_total", sample.labels["device"], sample.labels["reason"]] = (
-            sample.value
-        )
+def alerts_if_it_went_on(root, tmp_path):
+    """What promtool says against "no alert", for two hours of this machine's readings."""
+    metrics = once(root)
+    assert any(metrics.by("device", "accel_device_up").values())
     series = {}
     for name, labels, value, *_ in metrics.samples:
-        if "device" in labels:
-            step = 60 * rates.get((name, labels["device"], labels.get("reason")), 0)
+        if "device" in labels or name.startswith("accel_node"):
             pairs = ",".join(f"{key}={json.dumps(text)}" for key, text in labels.items())
-            series[f"{name}{{{NODE},{pairs}}}"] = f"{value:f}+{step:f}x120"
-    return series
+            series[f"{name}{{{NODE},{pairs}}}"] = f"{value:f}x120"
+    return promtool(tmp_path, series, NO_ALERT)
 
 
 @pytest.mark.parametrize("name", needs.WHOLE_CAPTURES)
-def test_no_alert_on_a_captured_machine_idle_or_loaded(root, tmp_path, name):
-    metrics = once(needs.capture(name, root))
-    assert any(metrics.by("device", "accel_device_up").values())
-    for busy in (0, 1):
-        assert promtool(tmp_path, as_if_it_went_on(metrics, busy), NO_ALERT) == ""
+def test_no_alert_on_a_captured_machine_as_it_was_or_fully_busy(root, tmp_path, name):
+    assert alerts_if_it_went_on(needs.capture(name, root), tmp_path) == ""
+    if files := list(root.glob("sys/bus/pci/devices/*/gpu_busy_percent")):
+        for file in files:
+            file.write_text("100")
+        assert alerts_if_it_went_on(root, tmp_path) == ""
 
 
 @pytest.mark.parametrize("phase", ["idle", "load"])
 @pytest.mark.parametrize("machine", ["h100", "h200-mig", "rtx4080-super"])
 def test_no_alert_on_a_captured_nvidia_machine(root, gpus, tmp_path, machine, phase):
     gpus.add(nvml.from_smi(*nvml.nvidia_smi(machine, phase)))
-    assert promtool(tmp_path, as_if_it_went_on(once(root), phase == "load"), NO_ALERT) == ""
+    assert alerts_if_it_went_on(root, tmp_path) == ""
 
 
-def test_the_same_method_finds_a_link_that_is_narrow(root, gpus, tmp_path):
-    gpus.add(width=4)
-    assert "AcceleratorPcieLinkNarrowed" in promtool(tmp_path, as_if_it_went_on(once(root), 1), NO_ALERT)
+@pytest.mark.parametrize(
+    ("fault", "alert"),
+    [({"width": 4}, "AcceleratorPcieLinkNarrowed"), ({"field145": 1}, "AcceleratorFailed")],
+)
+def test_a_fault_in_the_driver_reaches_its_alert(root, gpus, tmp_path, fault, alert):
+    gpus.add(**fault)
+    assert alert in alerts_if_it_went_on(root, tmp_path)
+
+
+def test_the_alerts_name_only_findings_that_exist():
+    rules = [rule for vendor in registry.installed_facts() for rule in rules_of(vendor)]
+    selectors = re.findall(r'finding[=!]~?"([^"]+)"', " ".join(rule["expr"] for rule in ALERTS.values()))
+    assert set("|".join(selectors).split("|")) - {rule.name for rule in rules} == set()
 
 
 def test_every_alert_is_tested_and_links_to_its_runbook_entry():
     assert {alert for alert, _ in FAULTS} == ALERTS.keys()
-    headings = re.findall(r"(?m)^## (\w+)", (needs.PROJECT / "docs/runbook.md").read_text())
+    headings = re.findall(r"(?m)^## (Accel\w+)", (needs.PROJECT / "docs/runbook.md").read_text())
     assert [rule["annotations"]["runbook_url"] for rule in ALERTS.values()] == [
         f"docs/runbook.md#{name.lower()}" for name in headings
     ]

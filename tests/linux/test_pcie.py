@@ -1,21 +1,9 @@
 import pytest
 
 from exporter.demo import tree
-from tests.support.trees import A, amd_card, put_behind
+from tests.support.trees import A, aer, amd_card, put_behind
 
 AMD, AMD_CPU, INTEL, AMAZON = 0x1002, 0x1022, 0x8086, 0x1D0F
-
-
-def aer(folder, correctable, nonfatal=0, fatal=0):
-    """As Documentation/ABI/testing/sysfs-bus-pci-devices-aer shows them."""
-    tree.write(
-        folder,
-        {
-            "aer_dev_correctable": f"RxErr {correctable}\nBadTLP 0\nTOTAL_ERR_COR {correctable}",
-            "aer_dev_nonfatal": f"Undefined 0\nCmpltTO {nonfatal}\nTOTAL_ERR_NONFATAL {nonfatal}",
-            "aer_dev_fatal": f"Undefined 0\nDLP {fatal}\nTOTAL_ERR_FATAL {fatal}",
-        },
-    )
 
 
 def link(metrics):

@@ -48,9 +48,9 @@ class Metrics:
         return next((state for state, value in states.items() if value), None)
 
     def readings(self, device):
-        """The names of a device's series, apart from its identity and state."""
+        """The names of a device's series, apart from its identity, state and health."""
         names = {sample.name for sample in self.samples if sample.labels.get("device") == device}
-        return names - {"accel_device_info", "accel_device_state", "accel_device_up", "accel_partition_info"}
+        return {name for name in names if not name.startswith(("accel_device_", "accel_partition_info"))}
 
     def table(self, *families):
         """The whole device's samples of these families, as `"name label label": value` without `accel_`."""

@@ -93,6 +93,12 @@ class Stepper:
     def until(self, condition):
         return eventually(lambda: condition(metrics := self()) and metrics)
 
+    def findings(self):
+        """Polls. Returns the level of each finding in force, of any device or of the node."""
+        metrics = self()
+        found = (*metrics.find("accel_device_finding"), *metrics.find("accel_node_finding"))
+        return {sample.labels["finding"]: sample.labels["level"] for sample in found}
+
     def problems(self):
         views = (*self.snapshot.devices, *self.snapshot.sources)
         return "\n".join(f"{p.place}: {p.message}. {p.fix}" for view in views for p in view.problems)

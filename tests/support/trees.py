@@ -67,6 +67,18 @@ def remove_from_bus(root, address):
     return lambda: tree.link(link, target)
 
 
+def aer(folder, correctable, nonfatal=0, fatal=0):
+    """As Documentation/ABI/testing/sysfs-bus-pci-devices-aer shows them."""
+    tree.write(
+        folder,
+        {
+            "aer_dev_correctable": f"RxErr {correctable}\nBadTLP 0\nTOTAL_ERR_COR {correctable}",
+            "aer_dev_nonfatal": f"Undefined 0\nCmpltTO {nonfatal}\nTOTAL_ERR_NONFATAL {nonfatal}",
+            "aer_dev_fatal": f"Undefined 0\nDLP {fatal}\nTOTAL_ERR_FATAL {fatal}",
+        },
+    )
+
+
 def block(path):
     """Makes reading a file block for ever. Returns what ends that."""
     content = path.read_bytes()

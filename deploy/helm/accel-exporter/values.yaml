@@ -58,6 +58,10 @@ tolerations:
   - {key: gpu.intel.com/i915, operator: Exists}
   - {key: gpu.intel.com/xe, operator: Exists}
 
+healthService:
+  # A Service that reaches the exporter of the caller's own node, for node-problem-detector; see docs/health.md.
+  enabled: false
+
 serviceMonitor:
   enabled: false
   interval: 15s

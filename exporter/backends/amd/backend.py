@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from exporter.backends.amd import blocks, kfd
 from exporter.backends.amd.ceilings import CEILINGS
 from exporter.backends.amd.reader import AmdReader
+from exporter.backends.amd.rules import RULES
 from exporter.backends.amd.sampler import Sampler
 from exporter.linux import ids, pci
 from exporter.linux.files import Files
@@ -33,6 +34,7 @@ class AmdBackend:
         name="amd",
         display_name="AMD",
         ceilings=CEILINGS,
+        rules=RULES,
         resources=r"(gpu\.)?amd\.com(/(gpu|[a-z]px_nps\d))?",
         # The DRA driver names a device by the numbers of its card and its render node.
         id_forms=((r"(?:gpu\.amd\.com/)?gpu-\d+-(\d+)", r"/dev/dri/renderD\1"),),

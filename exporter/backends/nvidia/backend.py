@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from exporter.backends.nvidia.ceilings import CEILINGS
+from exporter.backends.nvidia.rules import RULES
 from exporter.backends.protocol import Reader
 from exporter.linux import pci
 from exporter.linux.files import Files
@@ -29,6 +30,7 @@ class NvidiaBackend:
         name="nvidia",
         display_name="NVIDIA",
         ceilings=CEILINGS,
+        rules=RULES,
         resources=r"nvidia\.com/(gpu|mig-).*|gpu\.nvidia\.com",
         id_forms=(
             # A time-sliced replica on GKE.

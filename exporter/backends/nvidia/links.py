@@ -69,7 +69,7 @@ Wanted = dict[FieldKey, Field]
 class Links:
     """`traffic` are the fields to read at every poll."""
 
-    def __init__(self, gpu: Calls, architecture: int) -> None:
+    def __init__(self, gpu: Calls, architecture: int, *, mig: bool) -> None:
         self._gpu = gpu
         nvlinks, c2c = (
             range(min(int(fields.one(gpu, count) or 0), MOST_LINKS))
@@ -85,8 +85,10 @@ class Links:
                 for ids, unit in TRAFFIC
             )
         )
-        states = self._first_supported(_states(nvml.NVML_FI_DEV_NVLINK_GET_STATE, "nvlink", nvlinks))
-        self._asked_one_by_one = () if states else nvlinks
+        # Under MIG, NVML says that every link is down (DCGM, MonitorNVLinkStatus).
+        with_state = range(0) if mig else nvlinks
+        states = self._first_supported(_states(nvml.NVML_FI_DEV_NVLINK_GET_STATE, "nvlink", with_state))
+        self._asked_one_by_one = () if states else with_state
         self._from_hopper = architecture >= nvml.NVML_DEVICE_ARCH_HOPPER
         choices = [_errors(HOPPER_ERRORS, "nvlink", nvlinks)]
         if architecture >= nvml.NVML_DEVICE_ARCH_BLACKWELL:

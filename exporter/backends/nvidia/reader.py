@@ -90,7 +90,7 @@ class NvidiaReader:
         self._ask = ask = calls.Calls(self._handle)
         # Such a GPU is on the CPU's own chip, and its PCIe figures mean nothing.
         self._integrated = not self._mig_on and usage.shares_host_memory(ask)
-        self._links = Links(ask, self._architecture)
+        self._links = Links(ask, self._architecture, mig=self._mig_on)
         self._fields = fields.Fields(
             ask, fields.of_gpu(self._version, pcie=not self._integrated) | self._links.traffic
         )

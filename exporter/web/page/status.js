@@ -63,6 +63,13 @@ function problem({ place, message, fix }, tone) {
   return el(`p.problem.${tone}`, el("b", place), `: ${message}. `, fix);
 }
 
+const HEALTH_TONES = { healthy: "good", degraded: "warn", failed: "bad", unknown: "quiet" };
+
+function finding({ finding: name, level, evidence, advice, since }) {
+  const began = el("span.dim", ` Since ${new Date(since).toLocaleString()}.`);
+  return el(`p.problem.finding.${HEALTH_TONES[level]}`, el("b", name.replaceAll("_", " ")), `: ${evidence}. `, advice, began);
+}
+
 function ceilings(device) {
   const names = { compute: "Compute", memory: "Memory", transfer: "Transfer" };
   const rows = Object.entries(device.ceilings).map(([name, share]) => row(el("span", names[name]), share, "info"));
@@ -108,11 +115,14 @@ function holders(device) {
 }
 
 function card(device) {
-  const tone = !device.up ? "bad" : device.state === "ok" ? "good" : "quiet";
+  const { level, findings } = device.health;
+  // A device that is read shows its health; any other shows why it is not.
+  const [word, tone] = device.state === "ok" ? [level, HEALTH_TONES[level]] : [device.state, device.up ? "quiet" : "bad"];
   const names = [device.vendorName, device.name, device.id].filter(Boolean).join(" · ");
   const node = el(
     device.up ? "article.card" : "article.card.down",
-    el("div.title", el("div", el("h2", device.model || device.id), el("p.dim", names)), el(`span.pill.state.${tone}`, device.state.replace("_", " "))),
+    el("div.title", el("div", el("h2", device.model || device.id), el("p.dim", names)), el(`span.pill.state.${tone}`, word.replace("_", " "))),
+    findings.map(finding),
     device.problems.map((one) => problem(one, device.up ? "warn" : "bad")),
     device.verdict && verdict(device),
     device.state === "ok" && figures(device),
@@ -138,11 +148,12 @@ function backends(list) {
   return el("div.card", part("Backends", el("ul", list.map(item))), problems);
 }
 
-function summary(devices) {
+function summary({ devices, health }) {
   const values = (key) => devices.map((device) => device[key]).filter(known);
   const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
   const [busy, power, heat] = ["utilization", "power", "temperature"].map(values);
   return [
+    ["Health", health.level],
     ["Devices up", `${devices.filter((device) => device.up).length} of ${devices.length}`],
     ["Mean utilization", busy.length > 0 && percent(sum(busy) / busy.length)],
     ["Power", power.length > 0 && `${whole(sum(power))} W`],
@@ -162,9 +173,10 @@ function show(status) {
   byId("host").textContent = status.host;
   byId("simulated").hidden = !status.simulated;
   byId("about").textContent = `Version ${status.version} · polled every ${status.interval} s`;
-  byId("summary").replaceChildren(...summary(status.devices));
+  byId("summary").replaceChildren(...summary(status));
+  const ofNode = status.health.findings.map((one) => el("div.card", el("h2", "This node"), finding(one)));
   const none = el("div.card", el("h2", "No accelerator found"), el("p", "To see a simulated node, run accel-exporter --demo."));
-  byId("devices").replaceChildren(...(status.devices.length ? status.devices.map(card) : [none]));
+  byId("devices").replaceChildren(...ofNode, ...(status.devices.length ? status.devices.map(card) : [none]));
   byId("backends").replaceChildren(backends(status.backends));
   alarm(status.stalled ? "The exporter has stopped polling; its readings have expired." : "");
 }

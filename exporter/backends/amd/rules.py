@@ -1,0 +1,56 @@
+"""AMD's health rules. The exporter's common ones apply too."""
+
+from msgspec.structs import replace
+
+from exporter.model import catalogue as m
+from exporter.model import common_rules as common
+from exporter.model.rules import FallsShort, Logged, Reads, Rule
+
+KERNEL = "Linux 7.3, `amdgpu_ras.c`, `amdgpu_job.c` and `amdgpu_device.c`"
+LINE = r"amdgpu (?P<device>[0-9a-f]+:[0-9a-f]{2}:[0-9a-f]{2}\.\d): (?:amdgpu: )?"
+RESET_DONE = LINE + r"GPU reset\(\d+\) succeeded"
+RELOAD = "Reboot the node, or reload amdgpu: a reset of the GPU does not clear the driver's count."
+
+# fmt: off
+RULES = (
+    replace(
+        common.UNCORRECTED_ECC, action="reboot", source="AMD's device metrics exporter, whose threshold is 0",
+        meaning="The driver counts an uncorrected ECC error since it was loaded.",
+        advice=f"Distrust the job that was running. {RELOAD} Replace the card if the errors come back."),
+    Rule(
+        name="deferred_ecc", level="degraded", action="reboot", source=KERNEL,
+        when=(Reads(m.ECC_ERRORS, "its count of deferred ECC errors is {value}", ("deferred",)),),
+        meaning="The driver has found corrupted memory that nothing had used.",
+        advice=f"The driver retires the page, and work can go on. {RELOAD}"),
+    Rule(
+        name="retirement_failed", level="failed", action="reboot", wait=30, source=KERNEL,
+        when=(Reads(m.RETIRED_PAGES, "its count of bad memory pages that could not be retired is {value}", ("failed",)),),
+        meaning="A bad memory page could not be retired.",
+        advice="Reboot the node. Replace the card if the page is still not retired."),
+    Rule(
+        name="repair_pending", level="degraded", action="reboot", wait=60, source=KERNEL,
+        when=(Reads(m.RETIRED_PAGES, "its count of bad memory pages that wait to be retired is {value}", ("pending",)),),
+        meaning="A page retirement is pending.", advice="End the jobs on the card, and reboot if it stays pending."),
+    # A Radeon may read as fully busy while it does nothing, at a low clock.
+    Rule(
+        name="clock_stuck", level="degraded", action="reboot", wait=60, models=r"Instinct|\bMI\d\d",
+        when=(FallsShort(m.CLOCK, "under load its clock is only {value} MHz", ("core",), fixed_limit=210e6, unit=1e6),),
+        source="ROCm/legacy-rocm-build 4414, an MI300X at 60 of 2,100 MHz. A tenth of that is this project's choice",
+        meaning="An Instinct is busy at under 210 MHz.", advice="Reboot the node, and check its firmware's version."),
+    Rule(
+        name="ring_timeout", level="degraded", action="reset", source=KERNEL,
+        when=(Logged(LINE + r"ring \S+ timeout, signaled", LINE + r"(?:GPU reset\(\d+\)|Ring \S+ reset) succeeded"),
+              # Older kernels do not say which card.
+              Logged(r"\[drm:amdgpu_job_timedout \[amdgpu\]\] \*ERROR\* ring \S+ timeout, signaled")),
+        meaning="A ring timed out, and no reset has mended it. If the line names no card, the finding is the node's.",
+        advice="A job can cause this. End the jobs on the card, and reset it if the driver has not."),
+    Rule(
+        name="was_reset", level="degraded", action="watch", source=KERNEL, ends_at_reset=False,
+        when=(Logged(RESET_DONE),), meaning="The driver reset the whole GPU.",
+        advice="The jobs on the card were lost. If it happens with different jobs, test the card."),
+    Rule(
+        name="reset_failed", level="failed", action="reboot", wait=30, source=KERNEL, ends_at_reset=False,
+        when=(Logged(LINE + r"(?:GPU reset\(\d+\) failed|GPU Recovery Failed|ASIC reset failed)", RESET_DONE),),
+        meaning="A reset of the GPU failed, and no later one succeeded.", advice="Reboot the node."),
+)
+# fmt: on

@@ -1,0 +1,130 @@
+"""NVIDIA's health rules. The exporter's common ones apply too."""
+
+from msgspec.structs import replace
+
+from exporter.model import catalogue as m
+from exporter.model import common_rules as common
+from exporter.model.common_rules import DCGM, LOOK_AT_LINKS, OWN
+from exporter.model.rules import FallsShort, Gains, InState, LinksDown, Logged, Occurs, Reads, Rule
+
+CATALOGUE = "NVIDIA's XID catalogue of October 2025, as leptonai/gpud holds it at 4a8de33a"
+# The catalogue's RESET_GPU, with 48 and 74, for which it has procedures and DCGM fails the GPU. Its
+# RESTART_APP and IGNORE, such as 13, 31, 43, 45, 63 and 94, are not the GPU's fault or need nothing.
+RESET_XIDS = (46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158)
+# RESTART_BM and RESTART_VM.
+REBOOT_XIDS = (79, 151)
+XID_LINE = r"NVRM: Xid \((?:PCI:)?(?P<device>[0-9a-fA-F]+:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})[^)]*\): "
+DRIVER_LOADED = "NVRM: loading NVIDIA UNIX"
+# What to do about 144 to 150 depends on a sub-code that NVML does not pass on. The log's line has the severity.
+FATAL_LINK_XID = Logged(XID_LINE + r"(?:14[4-9]|150), (?:pid=[^,]*, name=[^,]*, )?\S+ +Fatal ", DRIVER_LOADED)
+NOTHING_TO_RECOVER = Reads(m.RECOVERY_ACTION, "none", ("none",))
+# These take NVLink bridges, of which any number may be fitted.
+BRIDGED = r"PCIe|H\d+ NVL|RTX|Quadro|TITAN|\bA[34]0\b"
+RESET = "Stop the jobs and the exporter, which holds the GPU open, and run nvidia-smi --gpu-reset."
+ASKS = "the driver asks for the recovery action {label}"
+
+
+def _xids(*codes: int) -> tuple[Occurs, Logged]:
+    labels = tuple(map(str, codes))
+    return (
+        Occurs(m.XID_ERRORS, "the driver reported XID {label}", labels),
+        Logged(f"{XID_LINE}(?:{'|'.join(labels)}),", DRIVER_LOADED),
+    )
+
+
+def _listed(codes: tuple[int, ...]) -> str:
+    return ", ".join(map(str, codes))
+
+
+# fmt: off
+RULES = (
+    Rule(
+        name="reset_required", level="failed", action="reset", source=DCGM, advice=RESET,
+        when=(Reads(m.RECOVERY_ACTION, ASKS, ("gpu_reset", "drain_and_reset", "bus_reset")),
+              InState("error", "requires re")),
+        meaning="The driver's recovery action is a reset, or NVML answers only that one is needed."),
+    Rule(
+        name="reboot_required", level="failed", action="reboot", source=DCGM, advice="Reboot the node.",
+        when=(Reads(m.RECOVERY_ACTION, ASKS, ("node_reboot", "system_reboot")),),
+        meaning="The driver's recovery action is a reboot."),
+    Rule(
+        name="peer_recovery", level="degraded", action="drain", source=DCGM,
+        when=(Reads(m.RECOVERY_ACTION, ASKS, ("drain_p2p", "recover_imex_domain")),),
+        meaning="The driver asks for traffic between GPUs to stop, or for the IMEX domain to be recovered.",
+        advice="End the jobs that use several GPUs. The driver then says whether a reset is needed."),
+    Rule(
+        name="xid_reset", level="failed", action="reset", source=CATALOGUE, repaired=NOTHING_TO_RECOVER,
+        when=(*_xids(*RESET_XIDS), FATAL_LINK_XID),
+        meaning=f"XID {_listed(RESET_XIDS)}; or, in the kernel's log, one from 144 to 150 that is marked fatal.",
+        advice=f"{RESET} Look the code up in NVIDIA's XID catalogue if it comes back."),
+    Rule(
+        name="xid_reboot", level="failed", action="reboot", source=CATALOGUE, repaired=NOTHING_TO_RECOVER,
+        when=_xids(*REBOOT_XIDS), meaning=f"XID {_listed(REBOOT_XIDS)}.",
+        advice="Reboot the node. If XID 79 comes back, reseat the card and check its power cables."),
+    Rule(
+        name="xid_warning", level="degraded", action="watch", source=CATALOGUE, when=_xids(54, 92),
+        meaning="XID 54, a power cable that is not connected, or 92, a high rate of corrected errors.",
+        advice="For 54, check the card's power cables. For 92, test its memory if it comes back."),
+    Rule(
+        name="row_remap_failed", level="failed", action="replace", source=DCGM,
+        when=(Reads(m.REMAP_FAILED, "a bad row of its memory could not be replaced by a spare"),),
+        meaning="A bad memory row could not be remapped.", advice="Replace the GPU. A reset does not mend this."),
+    Rule(
+        name="repair_pending", level="degraded", action="reset", source=DCGM, advice=RESET,
+        when=(Reads(m.REMAP_PENDING, "a bad row of its memory waits for a reset to be replaced"),
+              Reads(m.RETIREMENT_PENDING, "a bad page of its memory waits for a reset to be retired")),
+        meaning="A row remap or a page retirement is pending."),
+    Rule(
+        name="retired_pages", level="failed", action="replace", source=DCGM,
+        when=(Reads(m.RETIRED_PAGES, "it has retired {value} pages of its memory", ("retired",), 62),),
+        meaning="63 or more memory pages are retired.", advice="Replace the GPU."),
+    Rule(
+        name="fabric_down", level="failed", action="restart_fabric", wait=30, boot_grace=300,
+        when=(Reads(m.FABRIC_STATE, "its NVLink fabric's state is {label}", ("not_started", "in_progress", "failed")),
+              Reads(m.FABRIC_FAULT, "its NVLink fabric reports {label}", ("route_unhealthy",))),
+        source=f"{DCGM}. The grace is this project's choice",
+        meaning="The NVLink fabric is not up, or has an unhealthy route. Until 5 minutes after boot the GPU is `unknown`.",
+        advice="Restart nvidia-fabricmanager, whose version must equal the driver's, and read its log."),
+    Rule(
+        name="fabric_degraded", level="degraded", action="watch", wait=30, source=f"{DCGM}, which fails the GPU",
+        when=(Reads(m.FABRIC_FAULT, "its NVLink fabric reports {label}",
+                    ("degraded_bandwidth", "route_recovery", "access_timeout_recovery")),),
+        meaning="The fabric has lost bandwidth, or is recovering.", advice="Read the fabric manager's log."),
+    Rule(
+        name="nvswitch_fatal", level="failed", action="reboot", source="NVIDIA's Fabric Manager guide, as gpud quotes it",
+        when=(Logged(r"nvidia-nvswitch\d+: SXid \([^)]*\): \d+, Fatal", DRIVER_LOADED),),
+        meaning="An NVSwitch logs an SXid that is marked fatal. This finding is the node's.",
+        advice="Reboot the node. Look the code up in the Fabric Manager guide if it comes back."),
+    replace(
+        common.LINK_DOWN, when=(LinksDown(BRIDGED),),
+        meaning="As for all; and on a GPU that takes no bridges, any link is down beside one that is up."),
+    Rule(
+        name="link_errors", level="degraded", action="reset", source=f"{DCGM}, which fails the GPU",
+        when=(Gains(m.LINK_ERRORS, "its links had {value} errors within a minute", ("crc", "effective", "c2c_crc"), 6000),
+              Gains(m.LINK_ERRORS, "its links had {value} replays within a minute", ("replay", "c2c_replay"), 6000)),
+        meaning="NVLink or C2C errors that are mended by sending again, above 100 a second.", advice=LOOK_AT_LINKS),
+    Rule(
+        name="link_fault", level="degraded", action="reset", source=f"{DCGM}, which fails the GPU for most of them",
+        when=(Gains(m.LINK_ERRORS, "a link had an error of the type {label}",
+                    ("recovery", "malformed_packet", "buffer_overrun", "receive", "receive_remote", "receive_header",
+                     "link_integrity", "symbol")),),
+        meaning="An NVLink had to be trained again, or lost a packet.", advice=LOOK_AT_LINKS),
+    Rule(
+        name="link_recovery_failed", level="failed", action="reset", source=DCGM, advice=LOOK_AT_LINKS,
+        when=(Gains(m.LINK_ERRORS, "a link could not be trained again", ("recovery_failed",)),),
+        meaning="An NVLink could not be trained again."),
+    Rule(
+        name="power_brake", level="degraded", action="check_power", wait=30, flickers=True,
+        when=(Reads(m.THROTTLED, "a hardware slowdown or power brake holds its clocks down", ("hardware",)),),
+        source="`nvml.h`, by which a moment of it may be only a change of clocks",
+        meaning="A hardware slowdown or an external power brake, for most of the time.",
+        advice="Check the node's power supplies and cables, and the log of its management controller."),
+    Rule(
+        name="clock_stuck", level="degraded", action="reset", wait=60, advice=RESET,
+        when=(FallsShort(m.CLOCK, "under load its clock is {value} of {limit} MHz, and it gives no reason", ("core",),
+                         limit=m.CLOCK_MAX, share=0.25, unit=1e6,
+                         excuses=("power", "thermal", "hardware", "clock_limit", "sync")),),
+        source=f"{OWN}: the captured H100 idles at 17% of its highest clock",
+        meaning="Busy, and under a quarter of its highest clock with no throttle reason."),
+)
+# fmt: on

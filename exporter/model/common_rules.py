@@ -1,0 +1,79 @@
+"""The rules for every vendor. A rule says nothing of a device that lacks its readings."""
+
+from exporter.model import catalogue as m
+from exporter.model.rules import FallsShort, Gains, InState, LinksDown, Reads, Rule
+
+DCGM = "DCGM at 72fa3fe, `DcgmHealthWatch.cpp` and `DcgmGPUHardwareLimits.h`"
+OWN = "This project's choice"
+AER = "The severities are those of Linux's AER driver. The levels are this project's choice"
+# One Radeon reads 100% busy at 17 W while a model is merely loaded (tobocop2/lilbee 677).
+LOADED_POWER = 0.25
+RESEAT = "Reseat the card and its riser. If that does not help, try another slot."
+LOOK_AT_LINKS = (
+    "Reset the devices at both ends. If it comes back, reseat the bridge or have the board checked."
+)
+
+# fmt: off
+# `health.expect` gives the number, so this one has no condition.
+MISSING = Rule(
+    name="missing", level="failed", action="reboot", when=(), source=OWN,
+    meaning="The node has fewer devices with a driver than `health.expect` says.",
+    advice="Compare lspci -k with a sound node, and look in dmesg. Reboot; if a card stays away, reseat it.")
+UNCORRECTED_ECC = Rule(
+    name="uncorrected_ecc", level="failed", action="reset", source=DCGM,
+    when=(Reads(m.ECC_ERRORS, "its count of uncorrected ECC errors is {value}", ("uncorrected",)),),
+    meaning="The driver counts an uncorrected ECC error since the device was reset.",
+    advice="Distrust the job that was running, and reset the device. Replace it if the errors come back.")
+LINK_DOWN = Rule(
+    name="link_down", level="failed", action="reset", when=(LinksDown(),), wait=30, source=DCGM,
+    meaning="A link to other devices is down that was up, or a device of the same model has more links up.",
+    advice=LOOK_AT_LINKS)
+RULES = (
+    Rule(
+        name="lost", level="failed", action="reboot", when=(InState("lost"),), wait=5, source=OWN,
+        meaning="The device has left the bus.",
+        advice="Look in dmesg, and reboot. If it goes again, reseat the card and check its power cables."),
+    Rule(
+        name="hung", level="failed", action="reset", when=(InState("hung"),), wait=30, source=OWN,
+        meaning="A call to the driver does not return, or the firmware's heartbeat has stopped.",
+        advice="Look in dmesg, end the jobs on the device, and reset it with the vendor's tool."),
+    UNCORRECTED_ECC,
+    Rule(
+        name="ecc_storm", level="degraded", action="watch", source=f"{DCGM}, which calls its 10 provisional",
+        when=(Gains(m.ECC_ERRORS, "it corrected {value} ECC errors within a minute", ("corrected",), 10),),
+        meaning="More than 10 corrected ECC errors in a minute.",
+        advice="No data was lost. If it goes on, test the memory with the vendor's tool, and replace the device."),
+    LINK_DOWN,
+    Rule(
+        name="pcie_narrow", level="degraded", action="reseat", wait=60, source=OWN, advice=RESEAT,
+        when=(FallsShort(m.PCIE_WIDTH, "under load its PCIe link has {value} of {limit} lanes",
+                         limit=m.PCIE_MAX_WIDTH, least_power=LOADED_POWER),),
+        meaning="Under load, the PCIe link has fewer lanes than card and slot allow."),
+    Rule(
+        name="pcie_slow", level="degraded", action="reseat", wait=60, source=OWN,
+        when=(FallsShort(m.PCIE_SPEED, "under load its PCIe link runs at {value} of {limit} GT/s",
+                         limit=m.PCIE_MAX_SPEED, unit=1e9, least_power=LOADED_POWER),),
+        meaning="Under load, the PCIe link is slower than card and slot allow.",
+        advice=f"Check the slot's speed in the machine's firmware. {RESEAT}"),
+    Rule(
+        name="pcie_errors", level="degraded", action="reseat", source=DCGM, advice=RESEAT,
+        when=(Gains(m.PCIE_ERRORS, "its PCIe link had {value} replays within a minute", ("replay",), 1e-12, True),
+              Gains(m.PCIE_AER_ERRORS, "the kernel counted {value} corrected PCIe errors within a minute",
+                    ("correctable",), 1e-12, True)),
+        meaning="More replays, or corrected AER errors, than one for 10¹² bits: 31 a minute on 16 lanes of Gen 5."),
+    Rule(
+        name="pcie_uncorrected", level="degraded", action="reseat", source=AER, advice=RESEAT,
+        when=(Gains(m.PCIE_AER_ERRORS, "the kernel counted an uncorrected PCIe error", ("nonfatal",)),),
+        meaning="The kernel counts a new uncorrected AER error that is not fatal."),
+    Rule(
+        name="pcie_fatal", level="failed", action="reboot", source=AER,
+        when=(Gains(m.PCIE_AER_ERRORS, "the kernel counted a fatal PCIe error", ("fatal",)),),
+        meaning="The kernel counts a new fatal AER error.", advice=f"Reboot. {RESEAT}"),
+    Rule(
+        name="thermal_throttling", level="degraded", action="cool", wait=40, flickers=True,
+        when=(Reads(m.THROTTLED, "heat holds its clocks down", ("thermal",)),),
+        source=f"{DCGM}. The wait is this project's choice",
+        meaning="Heat holds the clocks down for most of the time.",
+        advice="One hot card points to its fan or heat sink; a hot node points to the airflow or the room."),
+)
+# fmt: on

@@ -1,0 +1,120 @@
+"""Health rules, as plain data. `stages/health` applies them, and docs/health.md lists them.
+
+In a condition's `says`, which becomes the evidence, `{value}` is the number that was seen and `{label}` is the
+first label of its series. `labels` are values of that label, and none means a family without labels.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from exporter.model.metric import Metric
+
+# A rate is the gain of a counter within this time, as in DCGM's health watches.
+WINDOW_SECONDS = 60
+
+
+class _Condition(Struct, frozen=True, tag=True):
+    """The tag lets a rule be sent to another process."""
+
+
+class InState(_Condition, frozen=True):
+    """The device is in a state, for a reason in which the regular expression `saying` is found."""
+
+    state: str
+    saying: str = ""
+
+
+class Reads(_Condition, frozen=True):
+    """A gauge or a counter stands above a value."""
+
+    metric: Metric
+    says: str
+    labels: tuple[str, ...] = ()
+    above: float = 0
+
+
+class Gains(_Condition, frozen=True):
+    """Counters together gain more than `above` within a minute. Without `above`, any gain is an event."""
+
+    metric: Metric
+    says: str
+    labels: tuple[str, ...] = ()
+    above: float | None = None
+    # Multiplies `above` by the bits that the PCIe link can carry in a minute.
+    per_pcie_bit: bool = False
+
+
+class Occurs(_Condition, frozen=True):
+    """A `lasting` counter has had an event."""
+
+    metric: Metric
+    says: str
+    labels: tuple[str, ...] = ()
+
+
+class Logged(_Condition, frozen=True):
+    """A line of the kernel's log matches `pattern`, and no later one matches `until`. That is an event.
+
+    The group `device` of each regular expression is the start of a PCI address. A line without one is about
+    the node, and ends the event on every device.
+    """
+
+    pattern: str
+    until: str = ""
+
+
+class FallsShort(_Condition, frozen=True):
+    """Under load, a gauge is below `share` of `limit`, which is another gauge or a number.
+
+    `says` has `{value}` and `{limit}` in `unit`s. A throttle reason among `excuses` explains the shortfall.
+    """
+
+    metric: Metric
+    says: str
+    labels: tuple[str, ...] = ()
+    limit: Metric | None = None
+    fixed_limit: float = 0
+    share: float = 1
+    unit: float = 1
+    excuses: tuple[str, ...] = ()
+    # Load is half of the time busy, and this share of the power limit if the device has one.
+    least_power: float = 0
+
+
+class LinksDown(_Condition, frozen=True):
+    """A link is down that was up, or that another device of the same model has up.
+
+    So is any link that is down beside one that is up, except on models that match `optional`.
+    """
+
+    optional: str = ".*"
+
+
+Condition = InState | Reads | Gains | Occurs | Logged | FallsShort | LinksDown
+
+
+class Rule(Struct, frozen=True, kw_only=True):
+    """A finding, in force while any condition in `when` holds. A vendor's rule replaces a common one by name."""
+
+    name: str
+    level: Literal["degraded", "failed"]
+    # One word for what to do, and the same in full.
+    action: str
+    advice: str
+    when: tuple[Condition, ...]
+    # For the manual: the conditions in words, and where they come from.
+    meaning: str = ""
+    source: str = ""
+    # The seconds for which it must hold. One that `flickers` must hold more often than not, and ends as slowly.
+    wait: float = 0
+    flickers: bool = False
+    # For this many seconds after the machine booted, the condition only makes the device `unknown`.
+    boot_grace: float = 0
+    # A regular expression for the models that it applies to.
+    models: str = ""
+    # An event ends when the device is reset, and when `repaired` is first seen or begins again to hold.
+    ends_at_reset: bool = True
+    repaired: Reads | None = None

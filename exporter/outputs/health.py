@@ -1,0 +1,98 @@
+"""The answer to "should this node take work?", for the API and for the terminal."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timezone
+from typing import Any
+
+from msgspec.structs import replace
+
+from exporter.model.health import Finding, Health, judged
+from exporter.model.snapshot import DeviceView, Snapshot
+from exporter.stages.health import missing
+from exporter.text import printable
+
+# node-problem-detector keeps this much of a message by default.
+LONGEST_SUMMARY = 80
+
+
+class Answer:
+    """`status` is the node's level, except that when `strict`, what is known to be degraded beats a doubt."""
+
+    def __init__(self, snapshot: Snapshot, *, strict: bool = False, expect: int = 0) -> None:
+        node = snapshot.health
+        if not (snapshot.pending or snapshot.stalled) and (gap := missing(snapshot, expect)):
+            others = (finding for finding in node.findings if finding.name != gap.name)
+            node = judged((gap, *others), node.doubt, [node.level])
+        self._snapshot = replace(snapshot, health=node)
+        found = [("node", finding) for finding in node.findings]
+        found += [(view.device.id, finding) for view in snapshot.devices for finding in view.health.findings]
+        self._found = sorted(found, key=lambda pair: pair[1].level != "failed")
+        self.status = "degraded" if strict and found and node.level == "unknown" else node.level
+        self.may_work = self.status == "healthy" or (self.status == "degraded" and not strict)
+
+    def summary(self) -> str:
+        """One line that begins with the status, and suits a drain reason."""
+        snapshot = self._snapshot
+        if self.status == "unknown":
+            rest = snapshot.health.doubt
+        elif self._found:
+            (place, first), more = self._found[0], len(self._found) - 1
+            rest = f"{place} {first.name} ({first.action})" + f", and {more} more" * bool(more)
+        else:
+            unread = sum(view.health.level == "unknown" for view in snapshot.devices)
+            count = len(snapshot.devices) - unread
+            rest = f"{count} device{'s' * (count != 1)}" + f", and {unread} not read" * bool(unread)
+        line = printable(f"{self.status}: {'simulated: ' * snapshot.simulated}{rest}")
+        return line if len(line) <= LONGEST_SUMMARY else line[: LONGEST_SUMMARY - 3] + "..."
+
+    def as_text(self) -> str:
+        snapshot = self._snapshot
+        lines = [self.summary()]
+        if snapshot.health.findings:
+            lines += "node:", *details(snapshot.health.findings, "  ")
+        for view in snapshot.devices:
+            device = view.device
+            names = " ".join(filter(None, (device.id, device.name, device.model)))
+            why = f" ({view.health.doubt})" * (view.health.level == "unknown")
+            lines += f"{names}: {view.health.level}{why}", *details(view.health.findings, "  ")
+        return "\n".join(map(printable, lines))
+
+    def as_json(self) -> str:
+        snapshot = self._snapshot
+        answer = {"status": self.status, "may_take_work": self.may_work, "summary": self.summary()}
+        answer |= {"simulated": snapshot.simulated, **described(snapshot.health)}
+        return json.dumps(answer | {"devices": [_device(view) for view in snapshot.devices]}, indent=2)
+
+
+def details(findings: Iterable[Finding], indent: str) -> Iterator[str]:
+    for finding in findings:
+        yield f"{indent}{finding.name} ({finding.level}) since {_time(finding)}: {finding.evidence}."
+        yield f"{indent}{finding.action}: {finding.advice}"
+
+
+def described(health: Health) -> dict[str, Any]:
+    findings = [
+        {
+            "finding": finding.name,
+            "level": finding.level,
+            "action": finding.action,
+            "evidence": finding.evidence,
+            "advice": finding.advice,
+            "since": _time(finding),
+        }
+        for finding in health.findings
+    ]
+    return {"level": health.level, "doubt": health.doubt, "findings": findings}
+
+
+def _device(view: DeviceView) -> dict[str, Any]:
+    device = view.device
+    identity = {"vendor": device.vendor, "device": device.id, "name": device.name, "model": device.model}
+    return identity | {"state": view.state.value} | described(view.health)
+
+
+def _time(finding: Finding) -> str:
+    return datetime.fromtimestamp(finding.since, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,78 @@
+"""Follows one rule on one device: when its finding begins, and when it ends."""
+
+from __future__ import annotations
+
+from exporter.model.health import Finding, Level
+from exporter.model.rules import Rule
+from exporter.stages.health import checks
+from exporter.stages.health.checks import Look, Outcome, Past
+from exporter.timing import FRESH_INTERVALS
+
+NEVER = float("-inf")
+
+
+class Watch:
+    """`evidence` is set while the finding is in force, and `doubt` while it would be but for the boot's grace."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self.evidence = self.doubt = ""
+        self._checks = [checks.make(condition) for condition in rule.when]
+        self._repaired = rule.repaired and checks.make(rule.repaired)
+        self._was_repaired, self._repaired_at = False, NEVER
+        # The seconds for which the condition has held, less those for which a flickering one has not.
+        self._held = 0.0
+        self._was_true = False
+        self._looked_at = self._seen_at = NEVER
+        self._since: float | None = None
+
+    def update(self, look: Look, remember: float) -> None:
+        outcome = self._outcome(look, remember)
+        if not outcome and self._since is None:
+            return
+        snapshot, rule = look.snapshot, self.rule
+        now = snapshot.at
+        seconds, self._looked_at = min(now - self._looked_at, FRESH_INTERVALS * snapshot.interval), now
+        was_true, self._was_true, self.doubt = self._was_true, bool(outcome), ""
+        if isinstance(outcome, Past):
+            self._since = self._since or snapshot.wall_clock - (now - outcome.at)
+            self.evidence = outcome.evidence if now - outcome.at >= rule.wait else ""
+        elif outcome:
+            self._since, self._seen_at = self._since or snapshot.wall_clock, now
+            self._held = min(self._held + seconds * was_true, rule.wait)
+            if now < rule.boot_grace:
+                self.doubt = f"the machine has just booted, and {outcome}"
+            elif self.evidence or self._held >= rule.wait or (was_true and snapshot.single_look):
+                self.evidence = outcome
+        elif outcome is None:
+            # Such as a narrow link on a device that is idle now: nothing shows that it is mended.
+            if now - self._seen_at >= remember:
+                self._end()
+        else:
+            self._held -= seconds * (not was_true)
+            if self._held <= 0 or not rule.flickers:
+                self._end()
+
+    def finding(self, level: Level) -> Finding:
+        rule = self.rule
+        return Finding(rule.name, level, rule.action, self.evidence, rule.advice, self._since or 0)
+
+    def _outcome(self, look: Look, remember: float) -> Outcome:
+        """Every check runs, since some remember what they see."""
+        if self._repaired and (repaired := self._repaired(look)) is not None:
+            if repaired and not self._was_repaired:
+                self._repaired_at = look.view.read_at
+            self._was_repaired = bool(repaired)
+        result: Outcome = None
+        for check in self._checks:
+            outcome = check(look)
+            if isinstance(outcome, Past):
+                reset_at = look.view.reset_at if self.rule.ends_at_reset else NEVER
+                if outcome.at < max(reset_at, self._repaired_at, look.snapshot.at - remember):
+                    outcome = False
+            if outcome is not None and not result:
+                result = outcome
+        return result
+
+    def _end(self) -> None:
+        self.evidence, self._held, self._since, self._was_true = "", 0, None, False

@@ -1,0 +1,123 @@
+"""The lines are the drivers' own; the records are as Documentation/ABI/testing/dev-kmsg has them."""
+
+import time
+
+import pytest
+
+from tests.support.trees import A, B, amd_card
+
+XID = "NVRM: Xid (PCI:0000:da:00): "
+LINK = "Link 08 (0x004505c6 0x00000000 0x00000000 0x00000000)"
+AMD = f"amdgpu {A}: amdgpu: "
+
+
+@pytest.fixture
+def kmsg(root, clock):
+    (root / "dev").mkdir(exist_ok=True)
+
+    def write(*texts, ago=0, priority=4):
+        with open(root / "dev/kmsg", "a") as file:
+            for text in texts:
+                file.write(f"{priority},7,{round((time.monotonic() - ago) * 1e6)},-;{text}\n SUBSYSTEM=pci\n")
+
+    write("Linux version 6.12")
+    return write
+
+
+@pytest.fixture
+def logged(watch):
+    return lambda **more: watch(health={"kernel_log": True, **more})
+
+
+@pytest.mark.parametrize(
+    ("line", "found"),
+    [
+        (f"{XID}119, pid=2024380, name=nvidia-smi, Timeout after 6s", {"xid_reset": "failed"}),
+        ("NVRM: Xid (PCI:0000:da:00 GPU-I:05): 95, pid=7, Uncontained", {"xid_reset": "failed"}),
+        (f"{XID}79, pid='<unknown>', name=<unknown>, GPU has fallen off the bus.", {"xid_reboot": "failed"}),
+        (f"{XID}149, NETIR_LINK_EVT Fatal XC0 i0 {LINK}", {"xid_reset": "failed"}),
+        (f"{XID}145, RLW_CTRL Nonfatal XC0 i0 {LINK}", {}),
+        (f"{XID}13, pid=48, name=): 48, Graphics Exception", {}),
+        (f"python[7]: {XID}48, as a program might print it", {}),
+        ("NVRM: Xid (PCI:0000:11:00): 48, of a GPU that is not ours", {}),
+        (
+            "nvidia-nvswitch0: SXid (PCI:0000:c1:00.0): 20034, Fatal, Link 30 LTSSM",
+            {"nvswitch_fatal": "failed"},
+        ),
+        ("nvidia-nvswitch3: SXid (PCI:0000:c1:00.0): 28006, Non-fatal, Link 46", {}),
+    ],
+)
+def test_a_line_from_before_the_start_counts_until_the_driver_is_loaded_again(
+    gpus, kmsg, logged, line, found
+):
+    gpus.add()
+    sound = gpus.add()
+    kmsg(line, ago=600)
+    after = logged()
+    assert after() == found
+    assert after.poll()("accel_device_health", device=sound, level="healthy") == 1
+    kmsg("NVRM: loading NVIDIA UNIX x86_64 Kernel Module  550.144.03")
+    assert after(5) == {}
+
+
+def test_an_earlier_xid_has_its_own_time_and_is_over_when_old_or_when_the_driver_needs_nothing(
+    gpus, kmsg, logged
+):
+    gpus.add()
+    kmsg(f"{XID}48, DBE\x1b[2J", ago=600)
+    after = logged()
+    after()
+    (finding,) = after.poll.snapshot.devices[0].health.findings
+    assert finding.since == pytest.approx(time.time() - 600, abs=30)
+    assert finding.evidence == f"the kernel logged: {XID}48, DBE\\x1b[2J"
+    assert logged(remember="9m")() == {}
+    gpus.set(0, field230=0)
+    assert logged()() == {}
+
+
+def test_what_a_program_wrote_to_the_log_does_not_count_and_the_log_is_off_by_default(
+    gpus, kmsg, logged, watch
+):
+    gpus.add()
+    kmsg(f"{XID}48, DBE", priority=12)
+    assert logged()() == {}
+    kmsg(f"{XID}48, DBE")
+    assert watch()() == {}
+
+
+def test_amdgpus_timeouts_and_resets(root, kmsg, logged):
+    amd_card(root)
+    amd_card(root, B, 1)
+    after = logged(remember="5m")
+    kmsg(f"{AMD}ring gfx_0.0.0 timeout, but soft recovered")
+    assert after(5) == {}
+    kmsg(
+        f"{AMD}ring comp_1.0.0 timeout, signaled seq=5, emitted seq=7",
+        f"amdgpu {B}: Ring sdma0 reset succeeded",
+    )
+    assert after(5) == {"ring_timeout": "degraded"}
+    kmsg(f"{AMD}GPU reset(1) failed with error -62")
+    assert after(35) == {"ring_timeout": "degraded", "reset_failed": "failed"}
+    kmsg(f"amdgpu {A}: GPU reset(2) succeeded!")
+    assert after(5) == {"was_reset": "degraded"}
+    assert after(300) == {}
+    kmsg("[drm:amdgpu_job_timedout [amdgpu]] *ERROR* ring gfx timeout, signaled seq=1, emitted seq=3")
+    after(5)
+    assert after.poll().by("finding", "accel_node_finding") == {"ring_timeout": 1}
+    assert not after.poll().find("accel_device_finding")
+
+
+def test_a_vendor_that_appears_later_gets_the_lines_that_have_gone_by(root, gpus, kmsg, logged):
+    amd_card(root)
+    kmsg(f"{XID}48, DBE")
+    after = logged()
+    assert after() == {}
+    gpus.add()
+    assert after(5) == {"xid_reset": "failed"}
+
+
+def test_a_log_that_cannot_be_read_is_reported_with_its_fix(root, logged):
+    amd_card(root)
+    poll = logged().poll
+    assert poll()("accel_exporter_backend_up", backend="kernel_log") == 0
+    assert "CAP_SYSLOG" in poll.problems()
