@@ -17,7 +17,7 @@ from benchmarks.soak import soak
 from exporter.demo import tree
 from tests.support import needs, nvml, trees
 from tests.support.kubelet import Kubelet, pod
-from tests.support.running import Daemon, Process, eventually, free_port, get
+from tests.support.running import COMMAND, Daemon, Process, eventually, free_port, get
 
 
 class Bench(ExitStack):
@@ -245,6 +245,24 @@ def work(bench):
             row(f"{name}: peak resident", int(peak) / 1024, "MiB", 192)
 
 
+def health(bench):
+    """The health command on eight H100s, beside a Python that starts and does nothing."""
+    root, environment = bench.h100s()
+    commands = {
+        "python": [sys.executable, "-c", "pass"],
+        "asking the daemon": [COMMAND, "health", "--url", bench.exporter(root, env=environment).url],
+        "reading the devices": [COMMAND, "health", "--path.rootfs", root],
+    }
+    times = {name: [] for name in commands}
+    for name in [*commands] * 5 + [*commands][:2] * 45:
+        began = time.perf_counter()
+        subprocess.run(commands[name], check=True, capture_output=True, env=environment)
+        times[name].append(1000 * (time.perf_counter() - began))
+    python = statistics.median(times.pop("python"))
+    for name, taken in times.items():
+        row(name, statistics.median(taken), "ms", peer=python)
+
+
 def gpu(bench):
     """This machine's own NVIDIA GPUs: alone at default settings, then beside nvitop-exporter."""
     models = subprocess.check_output(
@@ -255,7 +273,7 @@ def gpu(bench):
     against(bench, "/", bench.peer(nvml.nvitop_command(port, 0.25), port), port)
 
 
-USUAL = node_exporter, nvitop, paced, footprint, sampling, scale, processes, work
+USUAL = node_exporter, nvitop, paced, footprint, sampling, scale, processes, work, health
 BENCHMARKS = {run.__name__: run for run in (*USUAL, gpu, soak)}
 
 for name in sys.argv[1:] or [run.__name__ for run in USUAL]:

@@ -106,7 +106,7 @@ def test_the_public_surface_is_as_named():
     names += " State hwmon metrics pci report"
     assert exporter.__all__ == names.split()
     assert all(getattr(exporter, name) for name in exporter.__all__)
-    assert exporter.vendor.__all__ == ["Peaks", "Vendor"]
+    assert exporter.vendor.__all__ == ["Gains", "InState", "Logged", "Peaks", "Reads", "Rule", "Vendor"]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -31,7 +31,7 @@ CEILINGS = (
 )
 RULES = (
     Rule(name="not_alive", level="failed", action="reset", when=(InState("error", "not alive"),), wait=30,
-         source="`furiosa-smi`, which takes any `device_state` but 0 as not alive",
+         source="FuriosaAI's driver, whose `device_state` is 0 while the device is alive",
          meaning="The driver says that the device is not alive.", advice="Look in dmesg, and reset the device."),
 )
 # fmt: on

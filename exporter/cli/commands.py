@@ -64,13 +64,6 @@ def parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub
 
-    once = command("once", "inspect:once", "print one exposition and exit")
-    once.add_argument(
-        "--output", metavar="FILE", help="write it to this file, atomically; - is standard output"
-    )
-    devices = command("devices", "inspect:devices", "list the devices")
-    devices.add_argument("--format", choices=("table", "json"), type=str.lower, default="table")
-    command("doctor", "inspect:doctor", "say what each backend found, what is missing, and the fix")
     health = command("health", "health:run", "say whether the node may take work: 0 yes, 1 no, 2 unknown")
     health.add_argument(
         "--url", help="the daemon to ask, with user:password@ if it needs them (default: this node's)"
@@ -78,6 +71,16 @@ def parser() -> argparse.ArgumentParser:
     health.add_argument("--expect", metavar="N", type=_count, default=0, help="fail with fewer devices")
     health.add_argument("--strict", action="store_true", help="also fail if a device is degraded")
     health.add_argument("--format", choices=("text", "json"), type=str.lower, default="text")
+    # Building the other commands would slow the one that runs around every job.
+    if sys.argv[1:2] == ["health"]:
+        return top
+    once = command("once", "inspect:once", "print one exposition and exit")
+    once.add_argument(
+        "--output", metavar="FILE", help="write it to this file, atomically; - is standard output"
+    )
+    devices = command("devices", "inspect:devices", "list the devices")
+    devices.add_argument("--format", choices=("table", "json"), type=str.lower, default="table")
+    command("doctor", "inspect:doctor", "say what each backend found, what is missing, and the fix")
     capture = command(
         "capture", "capture:run", "pack the files that are read, identifiers masked, for a bug report"
     )

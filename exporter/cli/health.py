@@ -24,6 +24,7 @@ ASKING_SECONDS = 3
 READING_SECONDS = 45
 LARGEST_ANSWER = 16 << 20
 URL_VARIABLE = variable("health.url")
+LOOPBACK_OF = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
@@ -51,7 +52,7 @@ def _answer(arguments: argparse.Namespace) -> tuple[int, str]:
         output.say(_unknown("there was no answer in time", arguments))
         signals.exit_now(CANNOT_TELL)
 
-    # The alarm also ends a name look-up, and a server that answers a byte at a time.
+    # Each call has its own deadline. This one is for their sum, and for a file on a dead mount.
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(READING_SECONDS)
     given = arguments.url or os.environ.get(URL_VARIABLE)
@@ -107,7 +108,7 @@ def _own_daemon(flags: dict[str, str]) -> SplitResult | None:
 
         address = loader.load(flags).settings.web.listen_address
     host, _, port = (address or str(PORT)).strip().rpartition(":")
-    return _parse(f"{'127.0.0.1' if host in ('', '0.0.0.0', '[::]') else host}:{port}")
+    return _parse(f"{LOOPBACK_OF.get(host, host)}:{port}")
 
 
 def _ask(url: SplitResult, arguments: argparse.Namespace, *, any_daemon: bool) -> tuple[int, str]:

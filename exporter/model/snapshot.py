@@ -94,6 +94,8 @@ class Snapshot(Struct, frozen=True):
     single_look: bool = False
     # Oldest first.
     log: tuple[LogLine, ...] = ()
+    # Whether every backend has looked everywhere, so that a device that is not listed is not there.
+    complete: bool = False
     # The node's level, which follows its devices', and the findings that are about no one device.
     health: Health = Health()
 
@@ -125,7 +127,9 @@ class Snapshot(Struct, frozen=True):
         own = {series: value for series, value in self.node.items() if series.metric in m.OWN}
         unjudged = Health(doubt="the exporter has stopped polling")
         devices = tuple(replace(view, health=unjudged) for view in fresh.devices)
-        return replace(fresh, devices=devices, node=own, node_read_at=math.inf, health=unjudged)
+        return replace(
+            fresh, devices=devices, node=own, node_read_at=math.inf, health=unjudged, complete=False
+        )
 
     @property
     def stalled(self) -> bool:

@@ -23,7 +23,7 @@ class Answer:
 
     def __init__(self, snapshot: Snapshot, *, strict: bool = False, expect: int = 0) -> None:
         node = snapshot.health
-        if not (snapshot.pending or snapshot.stalled) and (gap := missing(snapshot, expect)):
+        if gap := missing(snapshot, expect):
             others = (finding for finding in node.findings if finding.name != gap.name)
             node = judged((gap, *others), node.doubt, [node.level])
         self._snapshot = replace(snapshot, health=node)
@@ -58,12 +58,18 @@ class Answer:
             names = " ".join(filter(None, (device.id, device.name, device.model)))
             why = f" ({view.health.doubt})" * (view.health.level == "unknown")
             lines += f"{names}: {view.health.level}{why}", *details(view.health.findings, "  ")
+        if snapshot.single_look:
+            lines.append("This is a single look at the devices. Only the daemon sees rates and past events.")
         return "\n".join(map(printable, lines))
 
     def as_json(self) -> str:
         snapshot = self._snapshot
         answer = {"status": self.status, "may_take_work": self.may_work, "summary": self.summary()}
-        answer |= {"simulated": snapshot.simulated, **described(snapshot.health)}
+        answer |= {
+            "simulated": snapshot.simulated,
+            "single_look": snapshot.single_look,
+            **described(snapshot.health),
+        }
         return json.dumps(answer | {"devices": [_device(view) for view in snapshot.devices]}, indent=2)
 
 

@@ -47,7 +47,7 @@ def _row(view: DeviceView) -> Iterator[str]:
 
     device, used, total = view.device, view.get(m.MEMORY_USED), view.get(m.MEMORY_TOTAL)
     yield from (device.id, device.vendor, device.name or "-", device.model or "-", view.state.value)
-    yield shown(view.get(m.UTILIZATION), "{:.0%}")
+    yield shown(view.get(m.UTILIZATION), "<={:.0%}" if view.get(m.UTILIZATION_IS_BOUND) else "{:.0%}")
     yield "-" if used is None or total is None else f"{used / 2**30:.1f}/{total / 2**30:.1f} GiB"
     yield shown(view.get(m.TEMPERATURE, "chip"), "{:.0f} C")
     yield shown(view.get(m.POWER), "{:.0f} W")

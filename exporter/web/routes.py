@@ -31,7 +31,7 @@ PAGE_HEADERS = {
 }
 FRESH_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 HEALTH_QUERY = {"strict": "|0|1|true|false", "expect": "[0-9]{1,5}", "format": "json|text"}
-STARTING = Snapshot(0, 0, pending=True, health=Health(doubt="the exporter is starting"))
+STARTING = Snapshot(0, 0, health=Health(doubt="the exporter is starting"))
 # However short the interval, a poll loop is given this long before the exporter calls itself unhealthy.
 STALLED_SECONDS = 10
 

@@ -53,6 +53,7 @@ def _device(view: DeviceView, vendor: Vendor) -> dict[str, Any]:
         "health": described(view.health),
         "problems": _problems(view.problems),
         "utilization": view.get(m.UTILIZATION),
+        "utilizationIsBound": bool(view.get(m.UTILIZATION_IS_BOUND)),
         "memoryUsed": view.get(m.MEMORY_USED),
         "memoryTotal": view.get(m.MEMORY_TOTAL),
         "temperature": view.get(m.TEMPERATURE, "chip"),

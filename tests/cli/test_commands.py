@@ -100,8 +100,9 @@ def test_the_device_table_and_doctor(root):
         "50 C",
         "100 W",
         "idle",
+        "healthy",
     ]
-    assert rows[2][5:] == ["no_driver", "-", "-", "-", "-", "-"]
+    assert rows[2][5:] == ["no_driver", "-", "-", "-", "-", "-", "unknown"]
     report = run("doctor", "--path.rootfs", root)
     assert report.returncode == 1
     assert (

@@ -271,6 +271,19 @@ def test_workload_labels_reach_prometheus_and_the_exporters_own_pod_does_not(
     assert server.query("accel_power_watts * 1")[0]["metric"] == device
 
 
+def test_the_health_service_stays_on_the_callers_node_and_is_the_one_that_the_detector_asks(cluster):
+    objects = install(cluster, "asked", MONITORING | {"healthService": {"enabled": True}})
+    service = objects["Service", "-health"]["spec"]
+    (port,), (scraped,) = service["ports"], objects["ServiceMonitor", ""]["spec"]["endpoints"]
+    assert (service["internalTrafficPolicy"], service.get("clusterIP") == "None") == ("Local", False)
+    assert port["name"] != scraped["port"]
+    detector = json.loads((DEPLOY / "node-problem-detector/accel-exporter.json").read_text())
+    (rule,), (condition,) = detector["rules"], detector["conditions"]
+    assert rule["args"] == ["accel-exporter-health.monitoring.svc", str(port["port"])]
+    assert rule["condition"] == condition["type"]
+    assert os.access(DEPLOY / "node-problem-detector" / rule["path"].rpartition("/")[2], os.X_OK)
+
+
 def test_a_mistyped_value_is_refused(cluster):
     assert "kublet" in cluster("helm", "template", CHART, "--set", "kublet.enabled=true", check=False).stderr
 

@@ -109,6 +109,17 @@ def test_fewer_devices_than_expected(root, gpus, daemon, config_file):
     )
 
 
+@pytest.mark.parametrize("blind", ["backend", "bus"])
+def test_devices_that_could_not_be_looked_for_are_not_missing(root, plugin, config_file, blind):
+    if blind == "backend":
+        plugin("x", "raise ImportError('broken')")
+    else:
+        (root / "sys/bus/pci").mkdir(parents=True)
+        (root / "sys/bus/pci/devices").symlink_to("devices")
+    for way in (("--expect", 8), ("--config.file", config_file(health={"expect": 8}))):
+        assert health("--path.rootfs", root, *way)[0] == 2
+
+
 def test_devices_that_are_left_alone_do_not_hold_the_node_back_and_none_at_all_is_unknown(root):
     assert health("--path.rootfs", root) == (2, "unknown: no accelerator was found")
     amd_card(root)

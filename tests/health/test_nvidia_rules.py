@@ -1,9 +1,12 @@
 """Each fault, its recovery, and the healthy states that look like it. Numbers are nvml.h's."""
 
 import itertools
+import random
+from collections import Counter
 
 import pytest
 
+from exporter.config import loader
 from tests.support import nvml
 from tests.support.nvml import NVLINK
 
@@ -218,3 +221,26 @@ def test_a_narrow_link_stays_a_finding_when_the_job_ends(gpus, watch):
     assert after(170) == {"pcie_narrow": "degraded"}
     assert after.poll.snapshot.devices[0].health.findings == (finding,)
     assert after(15) == {}
+
+
+def test_an_hour_of_changing_load_with_restarts_and_reloads_has_no_finding(gpus, watch, config_file):
+    dice, totals, load = random.Random(1), Counter(), {}
+    idle = {"utilization": 0, "power": 70_000, "clock1": 345, "generation": 1, "reasons": 1}
+    busy = {"utilization": 100, "power": 700_000, "clock1": 1410, "generation": 5, "reasons": 4}
+
+    def change():
+        # A load that begins is seen with the idle clock and link for one poll, and any throttle may blip.
+        was, wanted = dict(load), dice.choice((idle, busy, busy, busy))
+        load.update(wanted | {"reasons": dice.choice([wanted["reasons"]] * 8 + [0x20, 0x8])})
+        lagging = {key: was[key] for key in ("clock1", "generation") if key in was}
+        totals.update(field3=dice.random() < 0.2, field94=dice.random() < 0.5, field163=dice.randrange(50))
+        gpus.set(0, **load | lagging | {key: int(count) for key, count in totals.items()})
+
+    gpus.add(SOUND, field142=4)
+    for _ in range(3):
+        after = watch()
+        for turn in range(240):
+            assert after(5, change) == {}
+            if turn % 100 == 50:
+                after.poll.engine.configure(loader.load({"config.file": str(config_file())}, {}))
+        after.poll.close()

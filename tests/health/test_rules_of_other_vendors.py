@@ -180,3 +180,15 @@ def test_a_broken_rule_fails_only_its_own_backend(root, plugin, watch):
     assert "Vendor.rules: r: KeyError('oops')" in poll.problems()
     assert metrics.by("level", "accel_device_health") == {"healthy": 1}
     assert metrics.by("level", "accel_node_health") == {"unknown": 1}
+
+
+def test_errors_that_gathered_while_the_card_was_not_read_are_not_a_storm(root, watch):
+    card = amd_card(root, **{"ras/umc_err_count": "ue: 0\nce: 0"})
+    after = watch()
+    after()
+    tree.write(card, {"ras/umc_err_count": "Query currently inaccessible"})
+    after(600)
+    tree.write(card, {"ras/umc_err_count": "ue: 0\nce: 50"})
+    assert after(5) == {}
+    tree.write(card, {"ras/umc_err_count": "ue: 0\nce: 60"})
+    assert after(5) == {"ecc_storm": "degraded"}

@@ -88,7 +88,8 @@ class Rig:
             if address not in self._frozen:
                 ended = self.ended[address]
                 ended.append(math.inf)
-                tree.write(card, {"mem_info_vram_used": len(ended) - 1, "pcie_replay_count": ticks})
+                tree.write(card, {"mem_info_vram_used": len(ended) - 1})
+                tree.write(card, {"pcie_replay_count": ticks} if address == VICTIM else {})
                 if len(ended) > 1:
                     ended[-2] = min(ended[-2], time.monotonic())
         self._npu.count(0, ticks, ticks // 2)
@@ -223,6 +224,8 @@ class Witness:
                 elif name == "accel_device_state" and value:
                     self.states.add(labels["state"])
                     assert labels["state"] == "ok" or labels["device"] != HEALTHY
+                elif name in ("accel_device_finding", "accel_node_finding"):
+                    assert labels.get("device") == VICTIM, f"a false alarm: {labels}"
                 elif name == "accel_exporter_polls_total":
                     self.polls = value
         self.scrapes += 1

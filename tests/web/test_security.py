@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import os
 import socket
 import ssl
 import subprocess
@@ -11,7 +12,8 @@ import yaml
 from exporter.demo import tree
 from exporter.web import passwords
 from tests.support import needs
-from tests.support.running import eventually, get, refusal
+from tests.support.running import eventually, get, refusal, run
+from tests.support.trees import amd_card
 
 PASSWORD = "correct horse"
 HASH = bcrypt.hashpw(PASSWORD.encode(), bcrypt.gensalt(4)).decode().replace("$2b$", "$2y$")
@@ -176,3 +178,23 @@ def test_an_allowed_address_matches_however_it_is_spelled(daemon, web_file, cert
     )
     clients = certificate("six", "IP:::1"), certificate("other", "IP:::2")
     assert [get(f"{exporter.url}/-/healthy", context=client)[0] for client in clients] == [200, 401]
+
+
+def test_the_health_command_asks_over_tls_with_a_password(root, daemon, web_file, certificate, tmp_path):
+    amd_card(root)
+    exporter = daemon("--web.config.file", web_file(tls_server_config=TLS, **USERS))
+    trusting = os.environ | {"SSL_CERT_FILE": str(tmp_path / "ca.crt")}
+
+    def ask(start, env=trusting):
+        done = run("health", env=env | {"ACCEL_EXPORTER_HEALTH_URL": f"{start}127.0.0.1:{exporter.port}"})
+        assert "horse" not in done.stdout + done.stderr
+        return done.returncode, done.stdout
+
+    eventually(lambda: ask("https://prom:correct%20horse@")[0] == 0)
+    assert ask("https://prom:wrong horse@") == (
+        2,
+        "unknown: the server said 401 Unauthorized; for TLS or a password, see --url\n",
+    )
+    assert ask("http://")[0] == 2
+    status, text = ask("https://prom:correct%20horse@", os.environ)
+    assert (status, "certificate verify failed" in text) == (2, True)

@@ -68,7 +68,7 @@ def test_the_demo_is_marked_and_fits_the_screen(daemon, browser, width, scheme, 
     )
     expect(page.locator("#simulated")).to_be_visible()
     expect(page.locator("article")).to_have_count(9)
-    expect(page.locator(".state.bad")).to_have_text("failed")
+    expect(page.locator(".state").first).to_have_text("failed")
     expect(page.locator(".finding.bad")).to_contain_text("uncorrected ECC errors is 1")
     expect(page.locator(".pe")).to_have_count(16)
     expect(page.get_by_text("Shader launcher").first).to_be_visible()

@@ -55,24 +55,23 @@ class HealthStage:
                 ]
             self._watches[device.key] = device.model, watches
             views.append(replace(view, health=_judge(Look(view, snapshot), watches, settings)))
-        snapshot = replace(snapshot, devices=tuple(views))
-        return replace(snapshot, health=self._judge_node(snapshot, config))
+        names = {spec.name for spec in config.backends}
+        backends = [source for source in snapshot.sources if source.name in names]
+        blind = next((f"the backend {source.name} has failed" for source in backends if not source.up), "")
+        blind = "some devices have yet to answer" if snapshot.pending else blind
+        unread = any(problem.unread for source in backends for problem in source.problems)
+        snapshot = replace(snapshot, devices=tuple(views), complete=not (blind or unread))
+        return replace(snapshot, health=self._judge_node(snapshot, settings, blind))
 
-    def _judge_node(self, snapshot: Snapshot, config: Config) -> Health:
-        settings, findings = config.settings.health, list[Finding]()
+    def _judge_node(self, snapshot: Snapshot, settings: HealthSettings, blind: str) -> Health:
+        findings: list[Finding] = []
         for name, vendor in snapshot.vendors.items() if settings.kernel_log else ():
             if name not in self._node_watches:
                 logged = (rule for rule in vendor.rules if any(isinstance(c, Logged) for c in rule.when))
                 self._node_watches[name] = [Watch(rule) for rule in logged]
             findings += _judge(Look(_NODE, snapshot), self._node_watches[name], settings).findings
-        backends = {spec.name for spec in config.backends}
-        blind = next(
-            (f"the backend {s.name} has failed" for s in snapshot.sources if s.name in backends and not s.up),
-            "",
-        )
-        blind = "some devices have yet to answer" if snapshot.pending else blind
         level = settings.findings.get(common.MISSING.name, common.MISSING.level)
-        if not blind and level != "off" and (gap := missing(snapshot, settings.expect)):
+        if level != "off" and (gap := missing(snapshot, settings.expect)):
             self._missing_since = self._missing_since or gap.since
             findings.append(replace(gap, level=level, since=self._missing_since))
         else:
@@ -83,8 +82,10 @@ class HealthStage:
 
 def missing(snapshot: Snapshot, expect: int | Mapping[str, int] | None) -> Finding | None:
     """A lost device counts as found, since it has a finding of its own."""
+    if not (expect and snapshot.complete):
+        return None
     found = [v.device.vendor for v in snapshot.devices if v.state is not State.NO_DRIVER or v.device.driver]
-    for vendor, expected in expect.items() if isinstance(expect, Mapping) else [("", expect or 0)]:
+    for vendor, expected in expect.items() if isinstance(expect, Mapping) else [("", expect)]:
         count = found.count(vendor.lower()) if vendor else len(found)
         if count < expected:
             rule, kind = common.MISSING, f"{vendor} devices".lstrip()

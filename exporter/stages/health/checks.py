@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import deque
 from collections.abc import Callable
@@ -68,7 +69,8 @@ def _reads(condition: rules.Reads) -> Check:
     wanted, metric, above = _series(condition.metric, condition.labels), condition.metric, condition.above
 
     def check(look: Look) -> Outcome:
-        values, outcome = look.view.values, None
+        values = look.view.values
+        outcome: Outcome = None
         for series in wanted:
             value = values.get(series)
             if value is not None:
@@ -78,7 +80,7 @@ def _reads(condition: rules.Reads) -> Check:
         # Where a family names one state out of several, the others have no series.
         if outcome is None and metric in m.ONE_OF_SEVERAL and look.view.family(metric):
             return False
-        return outcome  # type: ignore[return-value]
+        return outcome
 
     return check
 
@@ -89,7 +91,8 @@ class _Gains:
     def __init__(self, condition: rules.Gains) -> None:
         self._condition = condition
         self._wanted = _series(condition.metric, condition.labels)
-        self._last: dict[Series, float] = {}
+        # The last value of each series, and when it was seen.
+        self._last: dict[Series, tuple[float, float]] = {}
         # The time and size of each gain in the window.
         self._gains: deque[tuple[float, float]] | None = None
         self._event: Past | None = None
@@ -99,9 +102,9 @@ class _Gains:
         for series in self._wanted:
             value = values.get(series)
             if value is not None:
-                gain, self._last[series] = value - self._last.get(series, value), value
-                if gain > 0:
-                    self._note(series, gain, look)
+                (last, seen_at), self._last[series] = self._last.get(series, (value, now)), (value, now)
+                if value > last:
+                    self._note(series, value - last, now - seen_at, look)
         if condition.above is None:
             return self._event or False
         while self._gains and self._gains[0][0] <= now - rules.WINDOW_SECONDS:
@@ -111,16 +114,16 @@ class _Gains:
         allowed, total = condition.above, sum(gain for _, gain in self._gains)
         if condition.per_pcie_bit:
             bits = values.get(_LANES, 0) * values.get(_RATE, 0) or MOST_PCIE_BITS
-            allowed = -(-allowed * bits * rules.WINDOW_SECONDS // 1)
+            allowed = math.ceil(allowed * bits * rules.WINDOW_SECONDS)
         return _say(condition.says, self._wanted[0], round(total)) if total > allowed else False
 
-    def _note(self, series: Series, gain: float, look: Look) -> None:
+    def _note(self, series: Series, gain: float, seconds: float, look: Look) -> None:
         if self._condition.above is None:
             self._event = Past(_say(self._condition.says, series, gain), look.view.read_at)
             return
         self._gains = self._gains or deque()
-        # With an interval that is longer than the window, only a part of the gain fell within it.
-        share = min(rules.WINDOW_SECONDS / look.snapshot.interval, 1)
+        # After a gap that is longer than the window, only a part of the gain fell within it.
+        share = rules.WINDOW_SECONDS / max(seconds, rules.WINDOW_SECONDS)
         self._gains.append((look.snapshot.at, gain * share))
 
 

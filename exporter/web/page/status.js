@@ -45,7 +45,7 @@ function figure(title, value, limit, format, unit, warnsAt = Infinity) {
 function figures(device) {
   return el(
     "dl.figures",
-    figure("Utilization", device.utilization, 1, (share) => whole(100 * share), "%"),
+    figure(device.utilizationIsBound ? "Utilization, at most" : "Utilization", device.utilization, 1, (share) => whole(100 * share), "%"),
     figure("Memory", device.memoryUsed, device.memoryTotal, (bytes) => (bytes / GIB).toFixed(1), "GiB", 0.95),
     figure("Temperature", device.temperature, device.temperatureLimit, whole, "°C", 0.85),
     figure("Power", device.power, device.powerLimit, whole, "W", 0.98),
@@ -168,6 +168,11 @@ function alarm(message) {
   document.body.classList.toggle("stale", Boolean(message));
 }
 
+function worstFirst(devices) {
+  const rank = (device) => ({ failed: 0, degraded: 1 })[device.health.level] ?? 2;
+  return [...devices].sort((a, b) => rank(a) - rank(b));
+}
+
 function show(status) {
   document.title = `${status.host} · accel-exporter`;
   byId("host").textContent = status.host;
@@ -176,7 +181,7 @@ function show(status) {
   byId("summary").replaceChildren(...summary(status));
   const ofNode = status.health.findings.map((one) => el("div.card", el("h2", "This node"), finding(one)));
   const none = el("div.card", el("h2", "No accelerator found"), el("p", "To see a simulated node, run accel-exporter --demo."));
-  byId("devices").replaceChildren(...ofNode, ...(status.devices.length ? status.devices.map(card) : [none]));
+  byId("devices").replaceChildren(...ofNode, ...(status.devices.length ? worstFirst(status.devices).map(card) : [none]));
   byId("backends").replaceChildren(backends(status.backends));
   alarm(status.stalled ? "The exporter has stopped polling; its readings have expired." : "");
 }
