@@ -65,7 +65,8 @@ class Bench(ExitStack):
 
 def row(what, value, unit, target=None, peer=None):
     judged = value if peer is None else value / peer
-    beside = "" if peer is None else f"peer {peer:.3g} {unit}, ratio 1/{peer / value:.1f}"
+    ratio = f"1/{1 / judged:.1f}" if 0 < judged < 1 else f"{judged:.1f}"
+    beside = "" if peer is None else f"peer {peer:.3g} {unit}, ratio {ratio}"
     goal = (
         ""
         if target is None
