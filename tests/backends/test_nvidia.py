@@ -130,7 +130,14 @@ def test_gpm_links_and_identity(root, gpus):
 
 
 @pytest.mark.parametrize(
-    ("reasons", "expected"), [(0x1, set()), (0x4, {"power"}), (0x48, {"thermal"}), (0x88, {"hardware"})]
+    ("reasons", "expected"),
+    [
+        (0x1, set()),
+        (0x4, {"power"}),
+        (0x48, {"thermal"}),
+        (0x88, {"hardware"}),
+        (0x12, {"clock_limit", "sync"}),
+    ],
 )
 def test_throttle_reasons_use_the_shared_words_and_idleness_is_not_one(gpus, stepper, reasons, expected):
     gpus.add(reasons=reasons)
@@ -254,7 +261,9 @@ def test_every_field_is_read(root, gpus):
     gpus.add(**{f"field{field}": value for field, value in (numbers | {144: 1, 145: 0}).items()})
     assert (
         once(root)
-        .table("ecc", "nvidia_re", "nvidia_row", "nvidia_page", "retired", "pcie_err", "energy")
+        .table(
+            "ecc", "nvidia_re", "nvidia_row", "nvidia_page", "retired", "pcie_err", "energy", "throttled_s"
+        )
         .items()
         >= {
             "ecc_errors_total corrected": 11,
@@ -262,6 +271,8 @@ def test_every_field_is_read(root, gpus):
             "retired_pages retired": 27,
             "nvidia_page_retirement_pending": 1,
             "energy_joules_total": 17,
+            "throttled_seconds_total power": 15,
+            "throttled_seconds_total sync": 16,
             "pcie_errors_total replay": 18,
             "nvidia_remapped_rows corrected": 19,
             "nvidia_remapped_rows uncorrected": 20,
@@ -332,3 +343,8 @@ def test_in_a_virtual_machine_the_widest_link_is_the_widest_seen(gpus, stepper):
     }
     gpus.set(0, width=4)
     assert poll().table("pcie_lanes", "pcie_max_l") == {"pcie_lanes": 4, "pcie_max_lanes": 8}
+
+
+def test_each_pcie_generation_has_its_speed(gpus, stepper):
+    speeds = {gpus.add(generation=n): speed * 1e9 for n, speed in enumerate((2.5, 5, 8, 16, 32, 64), 1)}
+    assert stepper()().by("device", "accel_pcie_transfers_per_second") == speeds

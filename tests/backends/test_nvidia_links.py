@@ -85,6 +85,7 @@ def test_c2c_links(gpus, stepper):
     metrics = stepper()()
     assert metrics.by("link", "accel_link_up") == {"c2c0": 1, "c2c1": 0}
     assert metrics.by("type", TOTALS) == {"c2c_crc": 0, "c2c_replay": 8, "c2c_replay_back_to_back": 2}
+    assert metrics.by("link", EACH, type="c2c_replay") == {"c2c0": 4, "c2c1": 4}
     assert metrics("accel_nvidia_c2c_capacity_bytes_per_second") == 44712e6
 
 
