@@ -7,15 +7,15 @@ private.
 # Importing `typing` for this would take time, in which a signal could still end the command.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from exporter.backends import families as metrics
     from exporter.backends.protocol import Backend, Reader
     from exporter.linux import hwmon, pci
     from exporter.linux.files import Files
-    from exporter.model import catalogue as metrics
     from exporter.model.device import Device, DeviceError, Partition, State
     from exporter.model.metric import Metric, Reading
     from exporter.model.problems import report
     from exporter.roofline.model import Cost, Roofline
-    from exporter.work.meter import MeasuredWork
+    from exporter.sources.work.meter import MeasuredWork
 
 __version__ = "0.2.0"
 
@@ -37,15 +37,34 @@ __all__ = [
     "pci",
     "report",
 ]
+# Where each is defined.
+_PLACES = {
+    "Backend": "backends.protocol:Backend",
+    "Cost": "roofline.model:Cost",
+    "Device": "model.device:Device",
+    "DeviceError": "model.device:DeviceError",
+    "Files": "linux.files:Files",
+    "MeasuredWork": "sources.work.meter:MeasuredWork",
+    "Metric": "model.metric:Metric",
+    "Partition": "model.device:Partition",
+    "Reader": "backends.protocol:Reader",
+    "Reading": "model.metric:Reading",
+    "Roofline": "roofline.model:Roofline",
+    "State": "model.device:State",
+    "hwmon": "linux.hwmon:",
+    "metrics": "backends.families:",
+    "pci": "linux.pci:",
+    "report": "model.problems:report",
+}
 
 
 def __getattr__(name: str) -> object:
-    """Imports the public names when one is first used, so that the command starts without them."""
-    if name not in __all__:
+    """Imports a public name when it is first used, so that the command starts without them."""
+    if name not in _PLACES:
         raise AttributeError(f"module 'exporter' has no attribute {name!r}")
-    import exporter.public
+    import pkgutil
 
-    return getattr(exporter.public, name)
+    return pkgutil.resolve_name(f"exporter.{_PLACES[name]}")
 
 
 def __dir__() -> list[str]:

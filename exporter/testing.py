@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from exporter.backends import registry
 from exporter.config.loader import Config
 from exporter.config.schema import Settings
-from exporter.engine import Engine
+from exporter.daemon.engine import Engine
 from exporter.linux.files import Files
 from exporter.outputs.exposition import render
 from exporter.outputs.prometheus import Exposition

@@ -5,19 +5,61 @@ import sys
 from itertools import groupby
 from pathlib import Path
 
+from exporter.backends import families as built_in
 from exporter.backends import registry
 from exporter.backends.amd import blocks
+from exporter.commands.coverage import queries as coverage
 from exporter.config.flags import FLAGS, variable
 from exporter.model import catalogue, common_rules
 from exporter.model.metric import BY_NAME, Metric
 from exporter.model.rules import FallsShort, Gains, Logged, Occurs
 from exporter.model.verdicts import KINDS
 from exporter.outputs import lean
-from exporter.outputs.compat import amd, coverage, dcgm, furiosa
+from exporter.outputs.compat import amd, dcgm, furiosa
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 EXAMPLE_BACKEND = DOCS.parent / "tests/example_backend/bolt_backend.py"
 MARKED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+EVERY_DEVICE = {
+    *(
+        catalogue.DEVICE_INFO,
+        catalogue.DEVICE_UP,
+        catalogue.DEVICE_STATE,
+        catalogue.DEVICE_HEALTH,
+        catalogue.DEVICE_FINDING,
+        catalogue.BOTTLENECK,
+        catalogue.ALLOCATION,
+    ),
+    *(
+        catalogue.WORKLOAD_ALLOCATED,
+        catalogue.WORKLOAD_VERDICT,
+        catalogue.WORKLOAD_FINDING,
+        catalogue.WORKLOAD_SHARE,
+        catalogue.WORKLOAD_UNTIL,
+    ),
+    catalogue.WORKLOAD_RESUMED,
+}
+# The families that the exporter works out for a device that has any of these.
+DERIVED_FROM = {
+    **{total: [gauge] for gauge, total in catalogue.TOTAL_OF.items()},
+    **dict.fromkeys((catalogue.WORKLOAD_BUSY_SECONDS, catalogue.WORKLOAD_ACTIVITY), (catalogue.UTILIZATION,)),
+    **dict.fromkeys(
+        (catalogue.DELIVERED, catalogue.DELIVERED_SECONDS, catalogue.WORKLOAD_DELIVERED),
+        (catalogue.PIPE_ACTIVE,),
+    ),
+    **dict.fromkeys((catalogue.PEAK_BANDWIDTH, catalogue.RIDGE), (catalogue.PEAK_FLOPS,)),
+    **dict.fromkeys((catalogue.BOTTLENECK_REASON, catalogue.WORKLOAD_THROTTLED), (catalogue.THROTTLED,)),
+    catalogue.WORKLOAD_ENERGY: [catalogue.POWER],
+    catalogue.WORKLOAD_PEAK_MEMORY: [catalogue.MEMORY_USED],
+    catalogue.WORKLOAD_CYCLES: [catalogue.THROTTLED],
+    catalogue.WORKLOAD_LINK_ERRORS: [catalogue.LINK_ERRORS, catalogue.PCIE_ERRORS],
+    catalogue.CEILING_USED: [
+        catalogue.PIPE_ACTIVE,
+        catalogue.MEMORY_BUSY,
+        catalogue.MEMORY_BANDWIDTH,
+        catalogue.PCIE_THROUGHPUT,
+    ],
+}
 
 
 def table(head, rows):
@@ -35,28 +77,49 @@ def labels(metric):
     return ", ".join(filter(None, ("a holder's", code(*metric.labels[count:]))))
 
 
+def vendors_of(metric):
+    """The vendors whose devices can have a family. The exporter's and the host's families have none."""
+    modules = built_in.of_vendors()
+    if metric in EVERY_DEVICE:
+        return list(modules)
+    found = set()
+    for vendor, module in modules.items():
+        given = {
+            *getattr(module, "COMMON", ()),
+            *(one for one in vars(module).values() if isinstance(one, Metric)),
+        }
+        if given & {metric, *DERIVED_FROM.get(metric, ())}:
+            found.add(vendor)
+    # A utilization that is an estimate is not charged to holders.
+    if metric in (catalogue.WORKLOAD_BUSY_SECONDS, catalogue.WORKLOAD_ACTIVITY, catalogue.WORKLOAD_CYCLES):
+        found -= set(vendors_of(catalogue.UTILIZATION_IS_ESTIMATE))
+    return sorted(found)
+
+
 def given_by(metric):
-    others = [vendor for vendor in catalogue.ALL.split() if vendor not in metric.vendors]
+    vendors = vendors_of(metric)
+    others = [vendor for vendor in built_in.of_vendors() if vendor not in vendors]
     if len(others) > 3:
-        return ", ".join(metric.vendors)
+        return ", ".join(vendors)
     return f"all but {', '.join(others)}" if others else "all"
 
 
 def families():
     sections = []
-    for title, metrics in catalogue.SECTIONS.items():
-        by_vendor = any(metric.vendors for metric in metrics)
-        rows = [(code(m.name), labels(m), m.help, *[given_by(m)] * by_vendor) for m in metrics]
-        sections.append(
-            f"## {title}\n\n{table(['Family', 'Labels', 'Meaning', *['Vendors'] * by_vendor], rows)}"
-        )
+    for title in catalogue.SECTIONS:
+        metrics = [metric for metric in built_in.published() if metric.section == title]
+        head, rows = ["Family", "Labels", "Meaning"], [[code(m.name), labels(m), m.help] for m in metrics]
+        if any(map(vendors_of, metrics)):
+            head.append("Vendors")
+            rows = [[*row, given_by(metric)] for row, metric in zip(rows, metrics, strict=True)]
+        sections.append(f"## {title}\n\n{table(head, rows)}")
     return "\n".join(sections)
 
 
 def lean_families():
     whole = [title for title, metrics in catalogue.SECTIONS.items() if lean.KEPT.keys() >= set(metrics)]
     single = (
-        code(metric.name) + f" ({', '.join(kept)})" * bool(kept)
+        code(metric.name) + (f" ({', '.join(kept)})" if kept else "")
         for metric, kept in lean.KEPT.items()
         if not any(metric in catalogue.SECTIONS[title] for title in whole)
     )
@@ -66,10 +129,10 @@ def lean_families():
 def constants():
     """The families that a backend gives. The engine and the stages make the rest."""
     sections = "Activity", "Memory", "Heat, power and clocks", "Links", "Errors"
-    given = [metric for title in sections for metric in catalogue.SECTIONS[title]]
+    given = [metric for metric in built_in.published() if metric.section in sections]
     rows = (
         (code(name), code(*m.labels), m.unit, m.help if m.internal else code(m.name))
-        for name, m in vars(catalogue).items()
+        for name, m in built_in.constants().items()
         if name.isupper() and isinstance(m, Metric) and (m in given or name.startswith("PID_"))
     )
     return table(["Constant", "Labels", "Unit", "Family"], rows)
@@ -103,12 +166,15 @@ def amd_blocks():
             (how, list(run))
             for how, run in groupby(blocks.GENERATIONS, lambda g, name=name: measured_by(name, g))
         ]
-        ways = [f"{run[0]}{f' to {run[-1]}' * (len(run) > 1)}: {how or 'no busy bit'}" for how, run in spans]
+        ways = [
+            f"{' to '.join(dict.fromkeys((run[0], run[-1])))}: {how or 'no busy bit'}" for how, run in spans
+        ]
         aliases = [f"(also `{alias}`)" for alias, original in blocks.ALIASES.items() if original == name]
         purpose = f"**{block.title}.** {block.purpose}" if block.title else "No description was found."
         how = "<br>".join(ways) if any(how for how, _ in spans) else ""
         events = blocks.EVENT_COUNTERS.get(name, "")
-        how += "<br>Graphics only" * bool(how and name in blocks.GRAPHICS)
+        if how and name in blocks.GRAPHICS:
+            how += "<br>Graphics only"
         value = "none" if block.value is None else block.value
         rows.append(
             (
@@ -139,8 +205,8 @@ def aliases(*tables):
             re.sub(r'(link|hbm)_index="\d"', r"\1_index", theirs),
         )
         ours = re.sub(r'block="\w+",|,link="\w+"', "", ours)
-        scaled = f"times {times}" * (times > 1) + f"over {over}" * (over > 1)
-        rows[theirs] = code(theirs), code(ours) if ours else alias.theirs.metric.help, scaled * bool(ours)
+        scaled = f"times {times}" if times > 1 else f"over {over}" if over > 1 else ""
+        rows[theirs] = code(theirs), code(ours) if ours else alias.theirs.metric.help, scaled if ours else ""
     return table(["Theirs", "Ours", "Scaled"], rows.values())
 
 
@@ -149,7 +215,7 @@ def peaks():
     sources = {text: number for number, text in enumerate(dict.fromkeys(p.source for p in known), 1)}
     rows = [
         (
-            p.name + f" ({p.note})" * bool(p.note),
+            f"{p.name} ({p.note})" if p.note else p.name,
             ", ".join(f"{k} {v:g}" for k, v in p.peak_tflops.items()),
             f"{p.mem_bw_gbs:g}" if p.mem_bw_gbs else "",
             p.cores or "",

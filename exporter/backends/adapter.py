@@ -43,7 +43,7 @@ class BackendAdapter:
     def discover(self) -> list[Device]:
         # Nearly every poll finds the devices of the last one, which need no second check.
         known, checked = self._checked, {}
-        for given in checks.at_most(checks.MOST_DEVICES, self._backend.discover(), "devices"):
+        for given in checks.at_most(checks.MAX_DEVICES, self._backend.discover(), "devices"):
             try:
                 checked[given] = known[given]
             except (KeyError, TypeError):
@@ -61,7 +61,7 @@ class BackendAdapter:
 
     def list_devices(self, found: list[Device]) -> list[Device]:
         given = self._backend.list_devices(found) if has(self._backend, hooks.Lists) else ()
-        return [checks.device(device) for device in checks.at_most(checks.MOST_DEVICES, given, "devices")]
+        return [checks.device(device) for device in checks.at_most(checks.MAX_DEVICES, given, "devices")]
 
     def start(self) -> None:
         if has(self._backend, hooks.Starts):

@@ -14,11 +14,11 @@ from exporter.model import codec
 from exporter.model.device import Device, Partition
 from exporter.model.metric import Reading, Series
 from exporter.model.rules import Rule
-from exporter.text import as_label
-from exporter.vendor import Vendor
+from exporter.model.vendor import Vendor
+from exporter.util.text import as_label
 
 # Far beyond any real machine. They stop a generator that never ends.
-MOST_DEVICES, MOST_READINGS = 10_000, 100_000
+MAX_DEVICES, MAX_READINGS = 10_000, 100_000
 SHORTEST_TICK_SECONDS = 0.0005
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.IGNORECASE)
 
@@ -71,7 +71,7 @@ def _fields(given: object, kind: type[S]) -> dict[str, Any]:
 def readings(given: Iterable[Reading], into: list[Reading]) -> None:
     """Adds the readings that have a value. Those before an exception stay in `into`."""
     rest = iter(given)
-    for reading in islice(rest, MOST_READINGS):
+    for reading in islice(rest, MAX_READINGS):
         if not (isinstance(reading, Reading) and type(reading.series) is Series):
             raise TypeError(f"read() must yield readings, not {type(reading).__name__}")
         value = reading.value
@@ -80,7 +80,7 @@ def readings(given: Iterable[Reading], into: list[Reading]) -> None:
         elif value is not None:
             into.append(Reading(reading.series, _number(value, reading.series), reading.increment))
     if next(rest, None) is not None:
-        raise ValueError(f"more than the limit of {MOST_READINGS:,} readings")
+        raise ValueError(f"more than the limit of {MAX_READINGS:,} readings")
 
 
 def _number(value: Any, series: Series) -> float:
@@ -105,6 +105,7 @@ def facts(given: Vendor) -> Vendor:
             raise ValueError(f"Vendor.id_forms: {form!r} has no group named device")
     re.compile(vendor.resources)
     re.compile(vendor.busy_while_idle)
+    re.compile(vendor.process_in_log)
     for pattern in vendor.identifying_text.values():
         if not re.compile(pattern).groups:
             raise ValueError(f"Vendor.identifying_text: {pattern!r} has no group")

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeGuard, TypeVar
 
 from exporter.model.device import Device
 from exporter.model.metric import Reading
-from exporter.vendor import Vendor
+from exporter.model.vendor import Vendor
 
 Hook = TypeVar("Hook")
 

@@ -6,7 +6,7 @@ from exporter.backends.protocol import Reader
 from exporter.linux import pci
 from exporter.linux.files import Files
 from exporter.model.device import Device, DeviceError, State
-from exporter.vendor import Vendor
+from exporter.model.vendor import Vendor
 
 # RBLN-SW/rbln-metrics-exporter at 617ac7c: `rbln_services.proto` says degrees and watts, while `client.go` takes
 # the same fields as thousandths of a degree and millionths of a watt. No message has a PCI address.

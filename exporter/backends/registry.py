@@ -10,7 +10,7 @@ from msgspec import Struct, convert
 from exporter.backends.protocol import Backend, HasFacts, HasOptions, has
 from exporter.linux.files import Files
 from exporter.model.outcome import attempt
-from exporter.vendor import Vendor
+from exporter.model.vendor import Vendor
 
 GROUP = "accel_exporter.backends"
 
@@ -21,6 +21,10 @@ class BackendSpec(Struct, frozen=True):
     name: str
     target: str
     options: dict[str, Any] = {}
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.target.startswith("exporter.")
 
     def load(self) -> Any:
         return pkgutil.resolve_name(self.target)

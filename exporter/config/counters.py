@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from exporter.config import document
-from exporter.errors import UserError
+from exporter.util import user_files
+from exporter.util.errors import UserError
 
 # Spreadsheets quote cells, and some separate them with semicolons or tabs. Only the name matters here.
 _NAME = re.compile(r"""["']?\s*(dcgm_\w+)\s*["']?\s*(?:[,;\t].*)?""", re.IGNORECASE | re.ASCII)
@@ -17,7 +17,9 @@ _HEADING = re.compile(r"""["']?(?:dcgm[ _])?(?:field|name|metric)s?["']?\s*[,;\t
 def read(path: str, source: str) -> tuple[str, ...]:
     names: list[str] = []
     # A quoted help text may have several lines.
-    text = _QUOTED_HELP.sub(lambda row: row[1] + "\n" * row[2].count("\n"), document.read_text(path, source))
+    text = _QUOTED_HELP.sub(
+        lambda row: row[1] + "\n" * row[2].count("\n"), user_files.read_text(path, source)
+    )
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if _NOTHING.fullmatch(line) or (not names and _HEADING.fullmatch(line)):
             continue

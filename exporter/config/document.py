@@ -16,10 +16,9 @@ from typing import Any, Literal, NewType, TypeVar, Union, get_args, get_origin
 import msgspec
 import yaml
 
-from exporter.errors import UserError
-from exporter.model.problems import describe
+from exporter.util.errors import UserError
+from exporter.util.user_files import read_small
 
-LARGEST_FILE = 1 << 20
 T = TypeVar("T")
 Seconds = NewType("Seconds", float)
 
@@ -57,26 +56,6 @@ class _Loader(yaml.BaseLoader):
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
             mapping = other | mapping
         return mapping
-
-
-def read_small(path: str, limit: int = LARGEST_FILE) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        raise UserError(f"{path}: {describe(error)}") from None
-    if len(data) > limit:
-        raise UserError(f"{path}: larger than the limit of {limit >> 20} MiB")
-    return data
-
-
-def read_text(path: str, flag: str) -> str:
-    try:
-        return read_small(path).decode("utf-8-sig")
-    except UserError as error:
-        raise UserError(f"{flag}: {error}") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{flag}: {path} is not in the encoding UTF-8; save it so") from None
 
 
 def read(path: str) -> Any:

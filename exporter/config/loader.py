@@ -10,22 +10,17 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from exporter.backends import registry
+from exporter.backends import families, registry
 from exporter.backends.registry import BackendSpec, Profiler
 from exporter.config import counters, document
 from exporter.config.flags import FLAGS, variable
 from exporter.config.schema import Filter, Settings
-from exporter.errors import UserError
-from exporter.model import catalogue, common_rules
-from exporter.model.metric import BY_NAME
+from exporter.model import common_rules
 from exporter.model.outcome import attempt
-from exporter.outputs import compat
 from exporter.roofline import profile
 from exporter.roofline.model import Roofline
+from exporter.util.errors import UserError
 
-# Labels that came after the first release. A file may already use their names, and a series' own label wins.
-_LATER_LABELS = {"action", "activity", "cache", "event", "finding", "level", "severity", "since"}
-_LATER_LABELS |= {"account", "lsf_job", "pbs_job", "slurm_partition", "unit"} | {"alarm", "component", "use"}
 _PATH_KEYS = ("web.config_file", "path.rootfs", "work.directory", "roofline.profile", "compat_counters")
 
 
@@ -57,8 +52,9 @@ def load(
     if settings.compat_counters and (check_paths or os.path.exists(settings.compat_counters)):
         listed = counters.read(settings.compat_counters, sources["compat_counters"])
         settings = replace(settings, compat_fields=(*settings.compat_fields, *listed))
-    backends = _with_extras(backends, settings)
-    _check_names(settings, backends, path)
+    if (settings.compat_counters or settings.compat_fields) and "dcgm" not in settings.compat:
+        raise UserError("a list of dcgm-exporter's fields is given, so add --compat dcgm")
+    _check_family_patterns(settings, backends, path)
     settings = _with_checked_health(settings, path)
     for key in ("path.rootfs", "work.directory") if check_paths else ():
         folder = _get(settings, key)
@@ -132,31 +128,16 @@ def _with_options(spec: BackendSpec, options: Any, path: str) -> BackendSpec:
     )
 
 
-def _with_extras(backends: tuple[BackendSpec, ...], settings: Settings) -> tuple[BackendSpec, ...]:
-    if (settings.compat_counters or settings.compat_fields) and "dcgm" not in settings.compat:
-        raise UserError("a list of dcgm-exporter's fields is given, so add --compat dcgm")
-    extras = {names.vendor: list(names.extras) for names in compat.chosen(settings) if names.extras}
-    return tuple(
-        replace(spec, options=spec.options | {"extras": extras[spec.name]})
-        if spec.name in extras and spec.target.startswith("exporter.")
-        else spec
-        for spec in backends
-    )
-
-
-def _check_names(settings: Settings, backends: tuple[BackendSpec, ...], path: str) -> None:
-    families = [metric for section in catalogue.SECTIONS.values() for metric in section]
-    taken = {"vendor", "device", "partition", *(label for metric in families for label in metric.labels)}
-    for name in sorted((taken - _LATER_LABELS) & settings.labels.keys()):
-        raise UserError(
-            f"{path}: labels.{name}: the exporter's own series have this label; choose another name"
-        )
+def _check_family_patterns(settings: Settings, backends: tuple[BackendSpec, ...], path: str) -> None:
     # Other packages' families are not known until their backends start.
-    if all(spec.target.startswith("exporter.") for spec in backends):
-        for pattern in (*settings.metrics.include, *settings.metrics.exclude):
-            if pattern.lower().startswith("accel_") and not Filter((pattern,)).includes(*BY_NAME):
-                hint = document.suggest(pattern, (metric.name for metric in families))
-                raise UserError(f"{path}: metrics: {pattern!r} matches no family; {hint}")
+    if not (settings.metrics.is_set and all(spec.is_built_in for spec in backends)):
+        return
+    names = [metric.name for metric in families.published()]
+    for pattern in (*settings.metrics.include, *settings.metrics.exclude):
+        if pattern.lower().startswith("accel_") and not Filter((pattern,)).includes(*names):
+            raise UserError(
+                f"{path}: metrics: {pattern!r} matches no family; {document.suggest(pattern, names)}"
+            )
 
 
 def _with_checked_health(settings: Settings, path: str) -> Settings:

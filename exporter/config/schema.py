@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from exporter.config.document import Seconds
-from exporter.model.metric import LABEL_NAME
-from exporter.outputs import compat as compat_tables
+from exporter.model.metric import LABEL_NAME, SHARED_LABELS
+from exporter.roofline.ceilings import ModelCeilings
+from exporter.util.address import split_address
 
 SHORTEST_SECONDS, LONGEST_SECONDS = 0.01, 3600
 Count = Annotated[int, Meta(ge=0, le=10_000)]
-Positive = Annotated[float, Meta(gt=0, le=1e12)]
 
 
 class Poll(Struct, frozen=True):
@@ -34,13 +34,6 @@ class Web(Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.listen_address is not None:
             split_address(self.listen_address)
-
-
-def split_address(address: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(?:(?:\[(.+)\]|([^:\s]*)):)?([0-9]{1,5})", address.strip())
-    if not match or int(match[3]) > 65535:
-        raise ValueError(f"listen_address: {address!r} is not like :9455, 127.0.0.1:9455 or [::1]:9455")
-    return match[1] or match[2] or "", int(match[3])
 
 
 class Path(Struct, frozen=True):
@@ -113,18 +106,9 @@ class Work(Struct, frozen=True):
     directory: str | None = None
 
 
-class Model(Struct, frozen=True):
-    """Ceilings for a model. What is left out comes from the built-in entry, if there is one."""
-
-    peak_tflops: dict[str, Positive] = {}
-    mem_bw_gbs: Positive | None = None
-    cores: Annotated[int, Meta(ge=1)] | None = None
-    tensor_mhz: Positive | None = None
-
-
 class Ceilings(Struct, frozen=True):
     profile: str | None = None
-    models: dict[str, Model] = {}
+    models: dict[str, ModelCeilings] = {}
     stalled_after: Seconds = Seconds(90)
 
     def __post_init__(self) -> None:
@@ -152,7 +136,7 @@ class Settings(Struct, frozen=True):
     devices: Filter = field(default_factory=Filter)
     metrics: Metrics = field(default_factory=Metrics)
     labels: dict[str, str] = {}
-    compat: tuple[compat_tables.Name, ...] = ()
+    compat: tuple[Literal["amd", "dcgm", "furiosa"], ...] = ()
     compat_counters: str | None = None
     compat_fields: tuple[str, ...] = ()
     compat_prefix: str = ""
@@ -172,3 +156,5 @@ class Settings(Struct, frozen=True):
         for name in self.labels:
             if not LABEL_NAME.fullmatch(name):
                 raise ValueError(f"labels.{name}: a label's name has only letters, digits and underscores")
+            if name in SHARED_LABELS:
+                raise ValueError(f"labels.{name}: every device's series has this label; choose another name")

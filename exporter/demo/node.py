@@ -13,7 +13,7 @@ from typing import Protocol
 from exporter.backends.registry import BackendSpec, Profiler
 from exporter.demo import cards, gpus, tree
 from exporter.linux.files import Files, Node
-from exporter.timing import Wakeup
+from exporter.util.timing import Wakeup
 
 STEP_SECONDS = 0.1
 PROFILERS = (

@@ -7,8 +7,8 @@ import os
 import signal
 import socket
 import sys
-import threading
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -16,11 +16,15 @@ from exporter.backends.adapter import BackendAdapter, OpenDevice
 from exporter.isolation import wire
 from exporter.linux.files import Files
 from exporter.linux.recording import RecordingFiles
-from exporter.model.device import Device
+from exporter.model.device import Device, State
 from exporter.model.metric import Reading, Series
-from exporter.model.outcome import Outcome, attempt
+from exporter.model.outcome import Failure, Outcome, attempt
+from exporter.util.threads import start_thread
 
 PR_SET_PDEATHSIG = 1
+NO_THREAD = Failure(
+    State.ERROR, "no thread can be started to read it", "Raise the limit on processes or memory."
+)
 _VALUE, _LAYOUT_ROW = attrgetter("value"), attrgetter("series", "increment")
 
 
@@ -34,8 +38,12 @@ def main() -> None:
         started = attempt(lambda: _start(setup, root))
         wire.send(control, _reply(started, root))
         while started.value and (fds := socket.recv_fds(control, 1, 1)[1]):
-            arguments = started.value, socket.socket(fileno=fds[0]), root
-            threading.Thread(target=_serve, args=arguments, daemon=True).start()
+            channel = socket.socket(fileno=fds[0])
+            if not start_thread(partial(_serve, started.value, channel, root), "device"):
+                # The device is not at fault, and must not be tested as if it had crashed the child.
+                with channel:
+                    wire.receive(channel, Device | list[Device])
+                    wire.send(channel, wire.Reply(failure=NO_THREAD))
     # A vendor's library may hang in its own clean-up.
     os._exit(0)
 

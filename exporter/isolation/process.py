@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import queue
 import signal
@@ -13,10 +14,11 @@ import threading
 from contextlib import suppress
 from typing import IO
 
-from exporter import logs
 from exporter.isolation import wire
 from exporter.linux.recording import Seen
-from exporter.timing import CHECK_SECONDS, Stopwatch
+from exporter.util import logs
+from exporter.util.threads import start_thread
+from exporter.util.timing import CHECK_SECONDS, Stopwatch
 
 # With -c and the parent's own search path, nothing is imported from the current folder.
 _PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from exporter.isolation.child import main; main()"
@@ -41,8 +43,12 @@ class Child:
         ours, theirs = socket.socketpair()
         started: queue.SimpleQueue[subprocess.Popen[bytes] | OSError] = queue.SimpleQueue()
         with theirs:
-            threading.Thread(target=self._run, args=(theirs, started), name="child", daemon=True).start()
-            process = started.get()
+            watcher = start_thread(lambda: self._run(theirs, started), "child")
+            process = (
+                started.get()
+                if watcher
+                else OSError(errno.EAGAIN, "no thread can be started for the reader process")
+            )
         if isinstance(process, OSError):
             ours.close()
             raise process

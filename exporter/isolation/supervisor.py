@@ -24,7 +24,7 @@ from exporter.model.device import Device, DeviceKey, State
 from exporter.model.metric import Reading
 from exporter.model.outcome import Failed, Failure
 from exporter.model.problems import Problem
-from exporter.timing import Backoff
+from exporter.util.timing import Backoff
 
 # Loading a library and opening a device take seconds where a reading takes milliseconds.
 OPENING_TIMEOUTS = 10

@@ -10,8 +10,9 @@ from functools import partial
 from typing import Protocol
 
 from exporter.model import problems
-from exporter.model.problems import Problem, describe, report
-from exporter.text import as_label
+from exporter.model.problems import Problem, report
+from exporter.util.errors import describe
+from exporter.util.text import as_label
 
 PAGE = 4096
 LARGEST_FILE = 4 << 20

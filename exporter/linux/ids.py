@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from exporter.linux.files import Files
-from exporter.model.problems import Collector
+from exporter.model.problems import ProblemCollector
 
 
 class Ids(NamedTuple):
@@ -53,7 +53,7 @@ def _search(root: Files, database: Database, ids: Ids) -> str | None:
     for folder in (Files(root.path), Files("/")):
         for path in database.paths:
             # A database that cannot be read costs a name, and says nothing about which devices there are.
-            with Collector():
+            with ProblemCollector():
                 text = folder.read(path, long=True) or b""
             if match := re.search(pattern, text):
                 return match[1].decode(errors="replace").strip()

@@ -9,7 +9,7 @@ from exporter.linux.files import Files, parse_count
 from exporter.linux.recording import PARENT
 from exporter.model import catalogue as m
 from exporter.model.metric import Reading, whole_sum
-from exporter.seldom import Seldom
+from exporter.model.slow_readings import SlowReadings
 
 BRIDGE_CLASS = 0x0604
 # The makers of hypervisors, by pci.ids: Microsoft, VMware, Google, Red Hat and Amazon. Their ports are made up.
@@ -38,7 +38,7 @@ class Link:
         self._slot = (None, None) if self._emulated else _limits(slot)
         self._best: list[float | None] = [None, None]
         self._limits: tuple[Reading, Reading] | None = None
-        self._errors: Seldom | None = None
+        self._errors: SlowReadings | None = None
 
     @property
     def slot_is_known(self) -> bool:
@@ -95,7 +95,9 @@ class Link:
         """The kernel's counts."""
         if self._errors is None:
             self._functions = [f for f in self._functions if f.text(AER_FILES["correctable"][0])]
-            self._errors = Seldom(*(partial(self._count, kind) for kind in AER_FILES if self._functions))
+            self._errors = SlowReadings(
+                *(partial(self._count, kind) for kind in AER_FILES if self._functions)
+            )
         return iter(self._errors.read())
 
     def _count(self, severity: str) -> Iterator[Reading]:

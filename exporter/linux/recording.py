@@ -6,8 +6,8 @@ import posixpath
 
 from msgspec import Struct
 
-from exporter.errors import UserError
 from exporter.linux.files import Files, Node, parse_count
+from exporter.util.errors import UserError
 
 # An archive's files that are not the kernel's. One without a version is of version 1.
 OWN_FOLDER = "accel-capture"

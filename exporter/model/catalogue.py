@@ -1,342 +1,230 @@
-"""Every metric family, once. `docs/metrics.md` is generated from `SECTIONS`."""
+"""The metric families that any vendor can have. A vendor's own are in `families.py` of its folder."""
+
+from __future__ import annotations
 
 from exporter.model.metric import Metric
 
-ALL = "amd furiosa gaudi intel jetson neuron nvidia tenstorrent tpu"
+# The families of this file, by their heading in docs/metrics.md.
 SECTIONS: dict[str, list[Metric]] = {}
 
 
-def _section(title: str) -> None:
+def _section(title: str) -> str:
     SECTIONS[title] = []
+    return title
 
 
-def _all_but(vendors: str) -> str:
-    return " ".join(vendor for vendor in ALL.split() if vendor not in vendors.split())
-
-
-def _metric(
-    vendors: str, name: str, help: str, *labels: str, lasting: bool = False, accumulated: bool = False
-) -> Metric:
-    metric = Metric(name, help, *labels, vendors=vendors, lasting=lasting, accumulated=accumulated)
-    SECTIONS[next(reversed(SECTIONS))].append(metric)
+def _metric(name: str, help: str, *labels: str, accumulated: bool = False) -> Metric:
+    """Defines a family in the latest section."""
+    section = next(reversed(SECTIONS))
+    metric = Metric(name, help, *labels, section=section, accumulated=accumulated)
+    SECTIONS[section].append(metric)
     return metric
 
 
 # fmt: off
 _section("Identity and state")
 DEVICE_INFO = _metric(
-    ALL, "accel_device_info", "The device's identity. Always 1.",
+    "accel_device_info", "The device's identity. Always 1.",
     "name", "model", "architecture", "uuid", "serial", "driver_version", "firmware_version", "numa_node",
     "gpu_id", "simulated")
-DEVICE_UP = _metric(
-    ALL, "accel_device_up", "1 when the device is ok, suspended or handed to a virtual machine, else 0.")
-DEVICE_STATE = _metric(
-    ALL, "accel_device_state", "1 for the state that the device is in, 0 for the others.", "state")
-PARTITION_INFO = _metric(
-    "amd nvidia", "accel_partition_info", "A partition of the device. Always 1.", "profile")
+DEVICE_UP = _metric("accel_device_up", "1 when the device is ok, suspended or handed to a virtual machine, else 0.")
+DEVICE_STATE = _metric("accel_device_state", "1 for the state that the device is in, 0 for the others.", "state")
+PARTITION_INFO = _metric("accel_partition_info", "A partition of the device. Always 1.", "profile")
 
 _section("Health")
 FINDING = ("finding", "level", "action")
 DEVICE_HEALTH = _metric(
-    ALL, "accel_device_health", "1 for healthy, degraded, failed or unknown; other levels have no series.", "level")
-DEVICE_FINDING = _metric(ALL, "accel_device_finding", "1 for each fault of the device that is in force.", *FINDING)
-NODE_HEALTH = _metric("", "accel_node_health", "1 for the level of the node as a whole.", "level")
-NODE_FINDING = _metric("", "accel_node_finding", "1 for each fault in force that is of no one device.", *FINDING)
+    "accel_device_health", "1 for healthy, degraded, failed or unknown; other levels have no series.", "level")
+DEVICE_FINDING = _metric("accel_device_finding", "1 for each fault of the device that is in force.", *FINDING)
+NODE_HEALTH = _metric("accel_node_health", "1 for the level of the node as a whole.", "level")
+NODE_FINDING = _metric("accel_node_finding", "1 for each fault in force that is of no one device.", *FINDING)
 
-_section("Activity")
-UTILIZATION = _metric(
-    _all_but("tenstorrent"), "accel_utilization_ratio", "Share of time with work running.")
+ACTIVITY = _section("Activity")
+UTILIZATION = _metric("accel_utilization_ratio", "Share of time with work running.")
 UTILIZATION_IS_BOUND = _metric(
-    "intel", "accel_utilization_is_upper_bound", "1 when utilization is time awake, which is more than time busy.")
+    "accel_utilization_is_upper_bound", "1 when utilization is time awake, which is more than time busy.")
 UTILIZATION_IS_ESTIMATE = _metric(
-    "gaudi", "accel_utilization_is_estimate", "1 when utilization is worked out from power, and is not time busy.")
+    "accel_utilization_is_estimate", "1 when utilization is worked out from power, and is not time busy.")
 BUSY_SECONDS = _metric(
-    _all_but("tenstorrent"), "accel_busy_seconds_total", "Time with work running, summed over polls.",
+    "accel_busy_seconds_total", "Time with work running, summed over polls.",
     accumulated=True)
-VIDEO_BUSY = _metric(
-    "amd nvidia", "accel_video_busy_ratio", "Share of time that a video engine was busy.", "engine")
+VIDEO_BUSY = _metric("accel_video_busy_ratio", "Share of time that a video engine was busy.", "engine")
 PE_CYCLES = _metric(
-    "furiosa", "accel_pe_cycles_total", "Cycles of a processing element while it was allocated.", "pe",
+    "accel_pe_cycles_total", "Cycles of a processing element while it was allocated.", "pe",
     accumulated=True)
 PE_BUSY_CYCLES = _metric(
-    "furiosa", "accel_pe_busy_cycles_total", "Cycles that a processing element spent on tasks.", "pe",
+    "accel_pe_busy_cycles_total", "Cycles that a processing element spent on tasks.", "pe",
     accumulated=True)
-PE_UTILIZATION = _metric(
-    "furiosa neuron tpu", "accel_pe_utilization_ratio", "Share of cycles spent on tasks since the last poll.", "pe")
-PE_OCCUPIED = _metric(
-    "furiosa", "accel_pe_occupied", "1 while a process holds the processing element.", "pe")
-PE_CLOCK = _metric(
-    "furiosa", "accel_pe_clock_hertz", "Clock of a processing element.", "pe")
-BLOCK_BUSY = _metric(
-    "amd", "accel_block_busy_ratio", "Share of samples in which a hardware block was busy.", "block")
+PE_UTILIZATION = _metric("accel_pe_utilization_ratio", "Share of cycles spent on tasks since the last poll.", "pe")
+PE_OCCUPIED = _metric("accel_pe_occupied", "1 while a process holds the processing element.", "pe")
+PE_CLOCK = _metric("accel_pe_clock_hertz", "Clock of a processing element.", "pe")
+BLOCK_BUSY = _metric("accel_block_busy_ratio", "Share of samples in which a hardware block was busy.", "block")
 BLOCK_BUSY_SECONDS = _metric(
-    "amd", "accel_block_busy_seconds_total", "Time that a hardware block was busy while sampled.", "block",
+    "accel_block_busy_seconds_total", "Time that a hardware block was busy while sampled.", "block",
     accumulated=True)
 BLOCK_EVENTS = _metric(
-    "amd", "accel_block_events_total", "Events that a hardware block counted, scaled to the whole time.",
+    "accel_block_events_total", "Events that a hardware block counted, scaled to the whole time.",
     "block", "event")
 BLOCK_EVENT_VALUE = _metric(
-    "amd", "accel_block_event_value", "A counter that does not add up over time, such as a percentage: its mean.",
+    "accel_block_event_value", "A counter that does not add up over time, such as a percentage: its mean.",
     "block", "event")
 BLOCK_EVENT_COVERAGE = _metric(
-    "amd", "accel_block_event_coverage_ratio", "Share of time in which an event was counted.", "block", "event")
-FLOP = _metric(
-    "amd neuron", "accel_flop_total", "Operations that the device counted.", "precision")
-WAVE_OCCUPANCY = _metric(
-    "amd", "accel_amd_occupancy_ratio", "Waves in flight, as a share of the most that fit.")
-PIPE_ACTIVE = _metric(
-    "amd nvidia", "accel_pipe_active_ratio", "Share of time that an arithmetic pipe was working.", "pipe")
-GRAPHICS_ACTIVE = _metric(
-    "nvidia", "accel_nvidia_graphics_active_ratio", "Share of time that the compute engine was active.")
-SM_ACTIVE = _metric(
-    "nvidia", "accel_nvidia_sm_active_ratio", "Share of streaming multiprocessors that were busy.")
-SM_OCCUPANCY = _metric(
-    "nvidia", "accel_nvidia_sm_occupancy_ratio", "Active warps, as a share of the most that fit.")
-NEURON_EXECUTIONS = _metric(
-    "neuron", "accel_neuron_executions_total", "Executions on all of its cores, by how they ended.", "status")
-TPU_RUNTIME_UP = _metric(
-    "tpu", "accel_tpu_runtime_up", "1 while a workload's runtime answers. Without one a TPU has no figures.")
+    "accel_block_event_coverage_ratio", "Share of time in which an event was counted.", "block", "event")
+FLOP = _metric("accel_flop_total", "Operations that the device counted.", "precision")
+PIPE_ACTIVE = _metric("accel_pipe_active_ratio", "Share of time that an arithmetic pipe was working.", "pipe")
 
-_section("Memory")
-MEMORY_USED = _metric(
-    _all_but("tenstorrent"), "accel_memory_used_bytes", "The device's own memory in use.")
-MEMORY_TOTAL = _metric(
-    _all_but("tenstorrent"), "accel_memory_total_bytes", "Size of the device's own memory.")
+MEMORY = _section("Memory")
+MEMORY_USED = _metric("accel_memory_used_bytes", "The device's own memory in use.")
+MEMORY_TOTAL = _metric("accel_memory_total_bytes", "Size of the device's own memory.")
 MEMORY_SHARED = _metric(
-    "jetson nvidia", "accel_memory_shared", "1 when the device has no memory of its own, and the figures are the host's.")
-MEMORY_RESERVED = _metric(
-    "nvidia", "accel_memory_reserved_bytes", "Memory kept by the driver and firmware; not counted as used.")
-MEMORY_BUSY = _metric(
-    "amd nvidia", "accel_memory_busy_ratio", "Share of time that the memory controller was busy.")
-MEMORY_BANDWIDTH = _metric(
-    "amd nvidia tpu", "accel_memory_bandwidth_ratio", "Memory traffic, as a share of the peak bandwidth.")
+    "accel_memory_shared", "1 when the device has no memory of its own, and the figures are the host's.")
+MEMORY_RESERVED = _metric("accel_memory_reserved_bytes", "Memory kept by the driver and firmware; not counted as used.")
+MEMORY_BUSY = _metric("accel_memory_busy_ratio", "Share of time that the memory controller was busy.")
+MEMORY_BANDWIDTH = _metric("accel_memory_bandwidth_ratio", "Memory traffic, as a share of the peak bandwidth.")
 MEMORY_TRAFFIC = _metric(
-    "amd", "accel_memory_traffic_bytes_total", "Bytes that the L2 cache read from memory or wrote to it.", "direction")
-CACHE_HITS = _metric(
-    "amd", "accel_cache_hit_ratio", "Share of a cache's requests that it could serve.", "cache")
-GTT_USED = _metric(
-    "amd", "accel_amd_gtt_used_bytes", "System memory mapped for the GPU.")
-GTT_TOTAL = _metric(
-    "amd", "accel_amd_gtt_total_bytes", "The most system memory that the GPU may map.")
-NEURON_MEMORY = _metric(
-    "neuron", "accel_neuron_memory_used_bytes", "The device's memory in use, by what it holds.", "use")
+    "accel_memory_traffic_bytes_total", "Bytes that the L2 cache read from memory or wrote to it.", "direction")
+CACHE_HITS = _metric("accel_cache_hit_ratio", "Share of a cache's requests that it could serve.", "cache")
 
-_section("Heat, power and clocks")
-TEMPERATURE = _metric(
-    _all_but("neuron tpu"), "accel_temperature_celsius", "Temperature. The main die sensor is chip.", "sensor")
-TEMPERATURE_LIMIT = _metric(
-    "amd gaudi jetson nvidia tenstorrent", "accel_temperature_limit_celsius", "The driver's limit for a sensor.", "sensor")
-TEMPERATURE_MARGIN = _metric(
-    "nvidia", "accel_nvidia_temperature_margin_celsius", "Distance to the nearest limit that slows the GPU.")
-POWER = _metric(
-    _all_but("neuron tpu"), "accel_power_watts", "Power drawn. On an APU or a Jetson it includes the CPU.")
-POWER_LIMIT = _metric(
-    _all_but("jetson neuron tpu"), "accel_power_limit_watts", "The power limit in force.")
-POWER_DEFAULT_LIMIT = _metric(
-    "amd nvidia", "accel_power_default_limit_watts", "The power limit that the device starts with.")
+HEAT_AND_POWER = _section("Heat, power and clocks")
+TEMPERATURE = _metric("accel_temperature_celsius", "Temperature. The main die sensor is chip.", "sensor")
+TEMPERATURE_LIMIT = _metric("accel_temperature_limit_celsius", "The driver's limit for a sensor.", "sensor")
+POWER = _metric("accel_power_watts", "Power drawn. On an APU or a Jetson it includes the CPU.")
+POWER_LIMIT = _metric("accel_power_limit_watts", "The power limit in force.")
+POWER_DEFAULT_LIMIT = _metric("accel_power_default_limit_watts", "The power limit that the device starts with.")
 ENERGY = _metric(
-    _all_but("neuron tpu"), "accel_energy_joules_total", "Energy used: the device's counter, or power summed over polls.",
+    "accel_energy_joules_total", "Energy used: the device's counter, or power summed over polls.",
     accumulated=True)
-CLOCK = _metric(
-    _all_but("neuron tpu"), "accel_clock_hertz", "Current clock.", "domain")
-CLOCK_MAX = _metric(
-    "gaudi jetson nvidia", "accel_clock_max_hertz", "The highest clock.", "domain")
-VOLTAGE = _metric(
-    "amd intel jetson tenstorrent", "accel_voltage_volts", "Supply voltage.", "rail")
-CURRENT = _metric(
-    "jetson tenstorrent", "accel_current_amperes", "Supply current.", "rail")
-FAN_SPEED = _metric(
-    "amd intel jetson tenstorrent", "accel_fan_speed_rpm", "Fan speed in revolutions per minute.", "fan")
-FAN_DUTY = _metric(
-    "amd jetson nvidia", "accel_fan_duty_ratio", "The fan's set speed, as a share of full speed.", "fan")
-THROTTLED = _metric(
-    _all_but("neuron tenstorrent tpu"), "accel_throttled", "1 while clocks are held down for a reason.", "reason")
+CLOCK = _metric("accel_clock_hertz", "Current clock.", "domain")
+CLOCK_MAX = _metric("accel_clock_max_hertz", "The highest clock.", "domain")
+VOLTAGE = _metric("accel_voltage_volts", "Supply voltage.", "rail")
+CURRENT = _metric("accel_current_amperes", "Supply current.", "rail")
+FAN_SPEED = _metric("accel_fan_speed_rpm", "Fan speed in revolutions per minute.", "fan")
+FAN_DUTY = _metric("accel_fan_duty_ratio", "The fan's set speed, as a share of full speed.", "fan")
+THROTTLED = _metric("accel_throttled", "1 while clocks are held down for a reason.", "reason")
 THROTTLED_SECONDS = _metric(
-    _all_but("neuron tenstorrent tpu"), "accel_throttled_seconds_total",
+    "accel_throttled_seconds_total",
     "Time with clocks held down: the device's counter, or summed over polls.", "reason", accumulated=True)
-GOVERNOR = _metric(
-    "furiosa", "accel_furiosa_governor_info", "The clock governor in force. Always 1.", "governor")
-THERMAL_TRIPS = _metric(
-    "tenstorrent", "accel_tenstorrent_thermal_trips_total", "Shutdowns at the critical temperature.")
-NEURON_POWER = _metric(
-    "neuron", "accel_neuron_power_ratio", "Mean power of the last minute, as a share of the most.")
-JETSON_OVERCURRENT = _metric(
-    "jetson", "accel_jetson_overcurrent_events_total", "Times that a supply alarm cut the clocks for a moment.", "alarm")
 
-_section("Links")
-PCIE_WIDTH = _metric(
-    "amd furiosa gaudi nvidia tenstorrent", "accel_pcie_lanes", "Lanes that the PCIe link runs on.")
-PCIE_MAX_WIDTH = _metric(
-    "amd furiosa gaudi nvidia tenstorrent", "accel_pcie_max_lanes", "Lanes that card and slot allow.")
-PCIE_SPEED = _metric(
-    "amd furiosa gaudi nvidia tenstorrent", "accel_pcie_transfers_per_second", "Signalling rate of each lane.")
-PCIE_MAX_SPEED = _metric(
-    "amd furiosa gaudi nvidia tenstorrent", "accel_pcie_max_transfers_per_second", "The rate that card and slot allow.")
+LINKS = _section("Links")
+PCIE_WIDTH = _metric("accel_pcie_lanes", "Lanes that the PCIe link runs on.")
+PCIE_MAX_WIDTH = _metric("accel_pcie_max_lanes", "Lanes that card and slot allow.")
+PCIE_SPEED = _metric("accel_pcie_transfers_per_second", "Signalling rate of each lane.")
+PCIE_MAX_SPEED = _metric("accel_pcie_max_transfers_per_second", "The rate that card and slot allow.")
 PCIE_BYTES = _metric(
-    "amd nvidia tenstorrent", "accel_pcie_bytes_total",
+    "accel_pcie_bytes_total",
     "Traffic on the host link. rx is into the device; AMD gives only both.", "direction", accumulated=True)
 PCIE_THROUGHPUT = _metric(
-    "amd nvidia tenstorrent", "accel_pcie_throughput_bytes_per_second",
+    "accel_pcie_throughput_bytes_per_second",
     "Traffic on the host link at the last poll.", "direction")
 PCIE_ERRORS = _metric(
-    "amd gaudi nvidia", "accel_pcie_errors_total", "Replays and other errors on the host link.", "type",
+    "accel_pcie_errors_total", "Replays and other errors on the host link.", "type",
     accumulated=True)
 PCIE_AER_ERRORS = _metric(
-    _all_but("jetson neuron"), "accel_pcie_aer_errors_total", "Errors that the kernel's AER counted for the device.", "severity")
+    "accel_pcie_aer_errors_total", "Errors that the kernel's AER counted for the device.", "severity")
 LINK_BYTES = _metric(
-    "amd nvidia", "accel_link_bytes_total", "Traffic on an NVLink or XGMI link.", "direction", "link",
+    "accel_link_bytes_total", "Traffic on an NVLink or XGMI link.", "direction", "link",
     accumulated=True)
-LINK_CAPACITY = _metric(
-    "amd nvidia", "accel_link_capacity_bytes_per_second", "What each such link carries in one direction.")
-LINK_UP = _metric(
-    "amd nvidia", "accel_link_up", "1 while the link is active.", "link")
-LINK_ERRORS = _metric(
-    "nvidia", "accel_link_errors_total", "Errors on all of the device's links.", "type")
-EACH_LINK_ERRORS = _metric(
-    "nvidia", "accel_nvidia_link_errors_total", "Errors on one link. A count of 0 has no series.", "link", "type")
-C2C_CAPACITY = _metric(
-    "nvidia", "accel_nvidia_c2c_capacity_bytes_per_second", "The speed of each C2C link to the CPU.")
-FABRIC_STATE = _metric(
-    "nvidia", "accel_nvidia_fabric_state", "1 for not_started, in_progress, completed or failed.", "state")
-FABRIC_FAULT = _metric(
-    "nvidia", "accel_nvidia_fabric_fault", "1 while the fabric reports a fault of this kind.", "kind")
+LINK_CAPACITY = _metric("accel_link_capacity_bytes_per_second", "What each such link carries in one direction.")
+LINK_UP = _metric("accel_link_up", "1 while the link is active.", "link")
+LINK_ERRORS = _metric("accel_link_errors_total", "Errors on all of the device's links.", "type")
 
-_section("Errors")
-ECC_ERRORS = _metric(
-    "amd neuron nvidia", "accel_ecc_errors_total", "ECC errors: corrected, uncorrected or deferred.", "type")
-ECC_BLOCK_ERRORS = _metric(
-    "amd", "accel_ecc_block_errors_total", "ECC errors in one hardware block.", "block", "type")
-RETIRED_PAGES = _metric(
-    "amd nvidia", "accel_retired_pages", "Bad memory pages: retired, pending or failed to retire.", "status")
-RETIREMENT_PENDING = _metric(
-    "nvidia", "accel_nvidia_page_retirement_pending", "1 when a page waits for a reset to be retired.")
-REMAPPED_ROWS = _metric(
-    "nvidia", "accel_nvidia_remapped_rows", "Memory rows replaced by spares, by the error's type.", "type")
-REMAP_PENDING = _metric(
-    "nvidia", "accel_nvidia_row_remap_pending", "1 when a row waits for a reset to be replaced.")
-REMAP_FAILED = _metric(
-    "nvidia", "accel_nvidia_row_remap_failed", "1 when a row could not be replaced.")
-RECOVERY_ACTION = _metric(
-    "nvidia", "accel_nvidia_recovery_action", "1 for what the driver says must be done, or for none.", "action")
-XID_ERRORS = _metric(
-    "nvidia", "accel_nvidia_xid_errors_total", "XID errors since the exporter started.", "code", lasting=True)
-LAST_XID = _metric(
-    "nvidia", "accel_nvidia_last_xid", "The code of the latest XID error.", lasting=True)
-GAUDI_HARD_RESETS = _metric(
-    "gaudi", "accel_gaudi_hard_resets_total", "Resets of the whole card since the driver was loaded.")
-GAUDI_PENDING_ROWS = _metric(
-    "gaudi", "accel_gaudi_pending_rows", "Memory rows that wait for a power cycle to be replaced.")
-NEURON_UNCORRECTED = _metric(
-    "neuron", "accel_neuron_uncorrected_errors_total", "Uncorrected ECC errors: memory, repairable or sram.", "type")
-NEURON_FAILED_RESETS = _metric(
-    "neuron", "accel_neuron_failed_resets_total", "Resets of its cores that failed.")
-NEURON_UNHEALTHY = _metric(
-    "neuron", "accel_neuron_unhealthy", "1 while the firmware calls a component unhealthy.", "component")
+FAULT_COUNTS = _section("Errors")
+ECC_ERRORS = _metric("accel_ecc_errors_total", "ECC errors: corrected, uncorrected or deferred.", "type")
+ECC_BLOCK_ERRORS = _metric("accel_ecc_block_errors_total", "ECC errors in one hardware block.", "block", "type")
+RETIRED_PAGES = _metric("accel_retired_pages", "Bad memory pages: retired, pending or failed to retire.", "status")
 
 _section("Workloads")
 HOLDER = (
     "namespace", "pod", "container", "slurm_job", "user", "process",
     "account", "slurm_partition", "pbs_job", "lsf_job", "unit")
-ALLOCATION = _metric(
-    ALL, "accel_allocation_info", "Who holds the device or partition. Always 1.", *HOLDER)
-WORKLOAD_BUSY_SECONDS = _metric(
-    _all_but("gaudi tenstorrent"), "accel_workload_busy_seconds_total", "Device time measured for a workload.", *HOLDER)
-WORKLOAD_MEMORY = _metric(
-    "amd intel nvidia", "accel_workload_memory_used_bytes", "Device memory measured for a workload.", *HOLDER)
+ALLOCATION = _metric("accel_allocation_info", "Who holds the device or partition. Always 1.", *HOLDER)
+WORKLOAD_BUSY_SECONDS = _metric("accel_workload_busy_seconds_total", "Device time measured for a workload.", *HOLDER)
+WORKLOAD_MEMORY = _metric("accel_workload_memory_used_bytes", "Device memory measured for a workload.", *HOLDER)
 
 _section("Holders' accounts")
 ACCOUNT = (*HOLDER, "since")
-WORKLOAD_ALLOCATED = _metric(
-    ALL, "accel_workload_allocated_seconds_total", "Whole-device seconds held.", *ACCOUNT)
+WORKLOAD_ALLOCATED = _metric("accel_workload_allocated_seconds_total", "Whole-device seconds held.", *ACCOUNT)
 WORKLOAD_ACTIVITY = _metric(
-    _all_but("gaudi tenstorrent"), "accel_workload_activity_seconds_total",
+    "accel_workload_activity_seconds_total",
     "Whole-device seconds that are known to have been busy, and idle.", *ACCOUNT, "activity")
-WORKLOAD_ENERGY = _metric(
-    _all_but("neuron tpu"), "accel_workload_energy_joules_total", "Its share of the device's energy.", *ACCOUNT)
+WORKLOAD_ENERGY = _metric("accel_workload_energy_joules_total", "Its share of the device's energy.", *ACCOUNT)
 WORKLOAD_DELIVERED = _metric(
-    "amd nvidia", "accel_workload_compute_delivered_seconds_total",
+    "accel_workload_compute_delivered_seconds_total",
     "The whole-device seconds that its arithmetic would take at the data sheet's peak.", *ACCOUNT)
 WORKLOAD_VERDICT = _metric(
-    ALL, "accel_workload_bottleneck_seconds_total", "Whole-device seconds held under each verdict.", *ACCOUNT, "kind")
-WORKLOAD_PEAK_MEMORY = _metric(
-    _all_but("tenstorrent"), "accel_workload_memory_peak_bytes", "The most memory that it used at a poll.", *ACCOUNT)
+    "accel_workload_bottleneck_seconds_total", "Whole-device seconds held under each verdict.", *ACCOUNT, "kind")
+WORKLOAD_PEAK_MEMORY = _metric("accel_workload_memory_peak_bytes", "The most memory that it used at a poll.", *ACCOUNT)
 WORKLOAD_CYCLES = _metric(
-    "amd furiosa intel jetson nvidia", "accel_workload_busy_cycles_total",
+    "accel_workload_busy_cycles_total",
     "Its busy whole-device seconds, each times the core clock.", *ACCOUNT)
 WORKLOAD_THROTTLED = _metric(
-    _all_but("neuron tenstorrent tpu"), "accel_workload_throttled_seconds_total",
+    "accel_workload_throttled_seconds_total",
     "Whole-device seconds held down, other than by the default power limit.", *ACCOUNT, "reason")
 WORKLOAD_LINK_ERRORS = _metric(
-    "amd gaudi nvidia", "accel_workload_link_errors_total", "The device's link errors and PCIe replays meanwhile.", *ACCOUNT)
+    "accel_workload_link_errors_total", "The device's link errors and PCIe replays meanwhile.", *ACCOUNT)
 WORKLOAD_FINDING = _metric(
-    ALL, "accel_workload_finding_seconds_total", "Whole-device seconds held under a health finding.",
+    "accel_workload_finding_seconds_total", "Whole-device seconds held under a health finding.",
     *ACCOUNT, "finding", "level")
 WORKLOAD_SHARE = _metric(
-    ALL, "accel_workload_share_ratio", "Its share of the device now; 0 once it has left.", *ACCOUNT, "gpu_id", "model")
+    "accel_workload_share_ratio", "Its share of the device now; 0 once it has left.", *ACCOUNT, "gpu_id", "model")
 WORKLOAD_UNTIL = _metric(
-    ALL, "accel_workload_counted_until_timestamp_seconds", "When it was last charged.", *ACCOUNT, "simulated")
-WORKLOAD_METER = _metric(
-    "amd intel nvidia", "accel_workload_meter_start_joules", "The device's own energy counter at since.", *ACCOUNT)
+    "accel_workload_counted_until_timestamp_seconds", "When it was last charged.", *ACCOUNT, "simulated")
+WORKLOAD_METER = _metric("accel_workload_meter_start_joules", "The device's own energy counter at since.", *ACCOUNT)
 WORKLOAD_RESUMED = _metric(
-    ALL, "accel_workload_resumed", "1 if it already held the device when the exporter started.", *ACCOUNT)
+    "accel_workload_resumed", "1 if it already held the device when the exporter started.", *ACCOUNT)
 
 _section("Roofline")
 PEAK_FLOPS = _metric(
-    _all_but("intel"), "accel_roofline_peak_flops",
+    "accel_roofline_peak_flops",
     "Dense peak in operations per second.", "precision")
-PEAK_BANDWIDTH = _metric(
-    _all_but("intel"), "accel_roofline_memory_bytes_per_second", "Peak memory bandwidth.")
+PEAK_BANDWIDTH = _metric("accel_roofline_memory_bytes_per_second", "Peak memory bandwidth.")
 RIDGE = _metric(
-    _all_but("intel"), "accel_roofline_ridge_flop_per_byte",
+    "accel_roofline_ridge_flop_per_byte",
     "The least intensity that can reach the peak.", "precision")
 CEILING_USED = _metric(
-    "amd gaudi nvidia tenstorrent tpu", "accel_roofline_used_ratio",
+    "accel_roofline_used_ratio",
     "Smoothed share of the compute, memory or transfer ceiling in use.", "ceiling")
-BOTTLENECK = _metric(
-    ALL, "accel_bottleneck", "1 for what holds the device back; other kinds have no series.", "kind")
-BOTTLENECK_REASON = _metric(
-    _all_but("neuron tenstorrent tpu"), "accel_bottleneck_reason", "1 for each cause of the verdict throttled.", "reason")
-DELIVERED = _metric(
-    "amd nvidia", "accel_compute_delivered_ratio", "Arithmetic done, as a share of the data sheet's peak.")
+BOTTLENECK = _metric("accel_bottleneck", "1 for what holds the device back; other kinds have no series.", "kind")
+BOTTLENECK_REASON = _metric("accel_bottleneck_reason", "1 for each cause of the verdict throttled.", "reason")
+DELIVERED = _metric("accel_compute_delivered_ratio", "Arithmetic done, as a share of the data sheet's peak.")
 DELIVERED_SECONDS = _metric(
-    "amd nvidia", "accel_compute_delivered_seconds_total", "The time that the arithmetic would take at that peak.")
+    "accel_compute_delivered_seconds_total", "The time that the arithmetic would take at that peak.")
 
 _section("Work meters")
-WORK_MATMULS = _metric("", "accel_work_matmuls_retired_total", "Matmul instructions retired.", "run")
-WORK_INSTRUCTIONS = _metric("", "accel_work_tensix_instructions_total", "Tensix instructions run.", "run")
-WORK_NOC_TRANSACTIONS = _metric("", "accel_work_noc_transactions_total", "NoC transactions.", "run")
-WORK_NOC_BYTES = _metric("", "accel_work_noc_bytes_total", "Bytes moved on the NoC.", "run")
-WORK_FLOP = _metric("", "accel_work_flop_total", "Operations. A Tensix matmul counts each fidelity phase.", "run")
-WORK_BYTES = _metric("", "accel_work_bytes_total", "Bytes moved, from a plain meter.", "run")
-WORK_INTENSITY = _metric("", "accel_work_intensity_flop_per_byte", "Operations per byte moved.", "run")
-WORK_STALLS = _metric("", "accel_work_stalls_total", "Simulated stalls on a source.", "run", "source")
-WORK_FILE_ERRORS = _metric("", "accel_work_file_errors", "Files now invalid, half-written or refused.")
+WORK_MATMULS = _metric("accel_work_matmuls_retired_total", "Matmul instructions retired.", "run")
+WORK_INSTRUCTIONS = _metric("accel_work_tensix_instructions_total", "Tensix instructions run.", "run")
+WORK_NOC_TRANSACTIONS = _metric("accel_work_noc_transactions_total", "NoC transactions.", "run")
+WORK_NOC_BYTES = _metric("accel_work_noc_bytes_total", "Bytes moved on the NoC.", "run")
+WORK_FLOP = _metric("accel_work_flop_total", "Operations. A Tensix matmul counts each fidelity phase.", "run")
+WORK_BYTES = _metric("accel_work_bytes_total", "Bytes moved, from a plain meter.", "run")
+WORK_INTENSITY = _metric("accel_work_intensity_flop_per_byte", "Operations per byte moved.", "run")
+WORK_STALLS = _metric("accel_work_stalls_total", "Simulated stalls on a source.", "run", "source")
+WORK_FILE_ERRORS = _metric("accel_work_file_errors", "Files now invalid, half-written or refused.")
 
 _section("Host")
-HOST_CPU = _metric("", "accel_host_cpu_seconds_total", "CPU time of all cores together.", "mode",
+HOST_CPU = _metric("accel_host_cpu_seconds_total", "CPU time of all cores together.", "mode",
     accumulated=True)
-HOST_MEMORY_TOTAL = _metric("", "accel_host_memory_total_bytes", "The host's memory.")
-HOST_MEMORY_AVAILABLE = _metric("", "accel_host_memory_available_bytes", "Memory that programs can get.")
-HOST_PEAK_FLOPS = _metric("", "accel_roofline_host_peak_flops", "The CPU's fp32 peak, from the profile.")
+HOST_MEMORY_TOTAL = _metric("accel_host_memory_total_bytes", "The host's memory.")
+HOST_MEMORY_AVAILABLE = _metric("accel_host_memory_available_bytes", "Memory that programs can get.")
+HOST_PEAK_FLOPS = _metric("accel_roofline_host_peak_flops", "The CPU's fp32 peak, from the profile.")
 HOST_PEAK_BANDWIDTH = _metric(
-    "", "accel_roofline_host_memory_bytes_per_second", "The host's memory bandwidth, from the profile.")
+    "accel_roofline_host_memory_bytes_per_second", "The host's memory bandwidth, from the profile.")
 
 _section("The exporter")
-BUILD_INFO = _metric("", "accel_exporter_build_info", "The exporter's version. Always 1.", "version")
-POLLS = _metric("", "accel_exporter_polls_total", "Polls completed.")
-CONFIG_OK = _metric("", "accel_exporter_config_last_reload_successful", "0 while a bad reload is unmended.")
-BACKEND_UP = _metric("", "accel_exporter_backend_up", "1 when the backend runs.", "backend")
+BUILD_INFO = _metric("accel_exporter_build_info", "The exporter's version. Always 1.", "version")
+POLLS = _metric("accel_exporter_polls_total", "Polls completed.")
+CONFIG_OK = _metric("accel_exporter_config_last_reload_successful", "0 while a bad reload is unmended.")
+BACKEND_UP = _metric("accel_exporter_backend_up", "1 when the backend runs.", "backend")
 POLL_DURATION = _metric(
-    "", "accel_exporter_poll_duration_seconds", "Time that the backend's last readings took.", "backend")
-LAST_SUCCESS = _metric(
-    "", "accel_exporter_last_success_timestamp_seconds", "When every device last answered.", "backend")
-ERRORS = _metric("", "accel_exporter_errors_total", "Failed discoveries and readings.", "backend")
-RESTARTS = _metric("", "accel_exporter_restarts_total", "Child processes started after the first.", "backend")
-WORKLOADS_DROPPED = _metric("", "accel_exporter_workloads_dropped", "Workload rows left out at the cap.")
-PROCESS_CPU = _metric("", "process_cpu_seconds_total", "CPU time of the main process.")
-PROCESS_RESIDENT = _metric("", "process_resident_memory_bytes", "Resident memory of the main process.")
-PROCESS_FDS = _metric("", "process_open_fds", "Open file descriptors of the main process.")
-PROCESS_START = _metric("", "process_start_time_seconds", "When the main process started.")
+    "accel_exporter_poll_duration_seconds", "Time that the backend's last readings took.", "backend")
+LAST_SUCCESS = _metric("accel_exporter_last_success_timestamp_seconds", "When every device last answered.", "backend")
+ERRORS = _metric("accel_exporter_errors_total", "Failed discoveries and readings.", "backend")
+RESTARTS = _metric("accel_exporter_restarts_total", "Child processes started after the first.", "backend")
+WORKLOADS_DROPPED = _metric("accel_exporter_workloads_dropped", "Workload rows left out at the cap.")
+PROCESS_CPU = _metric("process_cpu_seconds_total", "CPU time of the main process.")
+PROCESS_RESIDENT = _metric("process_resident_memory_bytes", "Resident memory of the main process.")
+PROCESS_FDS = _metric("process_open_fds", "Open file descriptors of the main process.")
+PROCESS_START = _metric("process_start_time_seconds", "When the main process started.")
 OWN = frozenset(SECTIONS["The exporter"])
 # fmt: on
 
@@ -345,9 +233,8 @@ for _heat in (TEMPERATURE, TEMPERATURE_LIMIT):
     _heat.lowest, _heat.highest = -100, 250
 for _amount in (POWER, POWER_LIMIT, CLOCK, MEMORY_USED, MEMORY_TOTAL, FAN_SPEED):
     _amount.lowest = 0
-
-for _released in (ALLOCATION, WORKLOAD_BUSY_SECONDS, WORKLOAD_MEMORY):
-    _released.later_labels = len(HOLDER) - HOLDER.index("account")
+# This project's choice: over ten times the 1,200 W of a GB200, the highest limit in tests/stages/test_real_readings.py.
+POWER.highest = POWER_LIMIT.highest = 15_000
 
 # What a driver knows of each process. The workloads stage sums these; no PID is published.
 PID_HOLDS = Metric("pid_holds", "1 while the process has the device open.", "pid", internal=True)
@@ -367,8 +254,6 @@ ENERGY_METER = Metric("energy_meter", "The device's own energy counter, in joule
 FLOP_RATE = Metric("flop_rate", "Operations per second.", "precision", internal=True)
 MEMORY_TRAFFIC_RATE = Metric("memory_traffic_rate", "Bytes per second.", "direction", internal=True)
 
-# Each has one series, whose label says which of several states the device is in.
-ONE_OF_SEVERAL = frozenset((FABRIC_STATE, RECOVERY_ACTION))
 # A device that gives only the gauge gets the counter, summed over polls.
 TOTAL_OF = {
     UTILIZATION: BUSY_SECONDS,

@@ -8,9 +8,11 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from exporter.text import as_label
+from exporter.util.text import as_label
 
 LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
+# Added to the series of every device.
+SHARED_LABELS = frozenset(("vendor", "device", "partition"))
 
 # The base units, as the names of families end. The first match counts.
 UNITS = (
@@ -29,7 +31,7 @@ UNITS = (
     "rpm",
     "ratio",
 )
-MOST_REUSED = 256
+MAX_REUSED = 256
 BY_NAME: dict[str, Metric] = {}
 
 
@@ -63,20 +65,24 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     name: str
     help: str
     labels: tuple[str, ...] = ()
-    vendors: str = ""
+    section: str = ""
     internal: bool = False
-    lasting: bool = False
+    records_events: bool = False
     counter: bool = False
     accumulated: bool = False
+    names_state: bool = False
 
 
 class Metric:
     """A metric family. A name that ends in `_total` is a counter; any other is a gauge.
 
-    The end of the name gives the `unit`. `vendors` says which backends give the family, for the reference.
-    An `internal` family passes from a backend to later stages and is never published. A `lasting` one
-    records events, which stay true while the device is down. An `accumulated` counter is not published as
-    the device has it: the exporter adds up its gains, through resets.
+    The end of the name gives the `unit`. The other traits:
+
+    - `section`: its heading in docs/metrics.md. The families of plug-ins have none.
+    - `internal`: it passes from a backend to later stages, and is never published.
+    - `records_events`: its values stay true, and are published, while the device is down.
+    - `accumulated`: the exporter adds up the gains of the device's counter, through resets.
+    - `names_state`: it has one series, whose label says which of several states the device is in.
 
     Defining a family again in the same way gives the same object.
     """
@@ -91,20 +97,29 @@ class Metric:
         name: str,
         help: str,
         *labels: str,
-        vendors: str = "",
+        section: str = "",
         internal: bool = False,
-        lasting: bool = False,
+        records_events: bool = False,
         counter: bool = False,
         accumulated: bool = False,
+        names_state: bool = False,
     ) -> None:
         for word in (name, *labels):
             if not LABEL_NAME.fullmatch(word):
                 raise ValueError(f"{word!r} is not a valid metric or label name")
-        if {"vendor", "device", "partition"} & set(labels):
+        if SHARED_LABELS.intersection(labels):
             raise ValueError(f"{name}: vendor, device and partition are added to every series")
         is_counter = bool(counter) or name.endswith("_total")
         definition = Definition(
-            name, as_label(str(help)), labels, vendors, bool(internal), bool(lasting), is_counter, accumulated
+            name,
+            as_label(str(help)),
+            labels,
+            section,
+            bool(internal),
+            bool(records_events),
+            is_counter,
+            accumulated,
+            names_state,
         )
         if name in BY_NAME:
             if definition != self.definition:
@@ -114,13 +129,12 @@ class Metric:
         self.name = name
         self.help = definition.help
         self.labels = labels
-        self.vendors = tuple(vendors.split())
+        self.section = section
         self.internal = internal
-        self.lasting = lasting
+        self.records_events = records_events
         self.counter = is_counter
         self.accumulated = accumulated
-        # So many of the last labels came after a release, and may be left out.
-        self.later_labels = 0
+        self.names_state = names_state
         self.unit = next((unit for unit in UNITS if name.removesuffix("_total").endswith(f"_{unit}")), "")
         is_ratio = name.endswith("_ratio")
         self.lowest = 0 if self.counter or is_ratio else -sys.float_info.max
@@ -140,17 +154,17 @@ class Metric:
     def series(self, *labels: str, partition: str = "") -> Series:
         if not partition and (known := self._series.get(labels)):
             return known
-        if not len(self.labels) - self.later_labels <= len(labels) <= len(self.labels):
+        if len(labels) != len(self.labels):
             raise TypeError(f"{self.name} takes the labels {self.labels}, not {labels}")
         series = Series(
             self,
-            (*(as_label(str(label)) for label in labels), *[""] * (len(self.labels) - len(labels))),
+            tuple(as_label(str(label)) for label in labels),
             as_label(str(partition)) if partition != "" else "",
         )
         if partition:
             return series
         # The same object each time makes every later look-up a comparison of pointers.
-        if len(self._series) >= MOST_REUSED:
+        if len(self._series) >= MAX_REUSED:
             self._series.clear()
         return self._series.setdefault(labels, series)
 

@@ -10,8 +10,9 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from exporter.model.device import DeviceError, Resting, State
-from exporter.model.problems import Problem, current, describe
-from exporter.text import as_label
+from exporter.model.problems import Problem, current
+from exporter.util.errors import describe
+from exporter.util.text import as_label
 
 T = TypeVar("T")
 
@@ -77,14 +78,14 @@ def as_failure(error: BaseException) -> Failure:
             State.DENIED if isinstance(error, PermissionError) else State.ERROR, place + describe(error)
         )
     state = State.DENIED if isinstance(error, PermissionError) else State.ERROR
-    return Failure(state, describe(error), traceback=_frames(error))
+    return Failure(state, describe(error), traceback=frames(error))
 
 
 def _text(value: object) -> str:
     return as_label(str(value)) if isinstance(value, str | int | float) else ""
 
 
-def _frames(error: BaseException) -> str:
+def frames(error: BaseException) -> str:
     """Without source lines, which would mean reading files while something is already wrong."""
     frames = (
         f'\n  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'

@@ -10,7 +10,7 @@ import threading
 
 from msgspec import Struct
 
-from exporter.text import as_label
+from exporter.util.text import as_label
 
 
 class Problem(Struct, frozen=True):
@@ -25,7 +25,7 @@ class Problem(Struct, frozen=True):
 
     @property
     def advice(self) -> str:
-        return self.fix or "Let the exporter's user read this file." * self.denied
+        return self.fix or ("Let the exporter's user read this file." if self.denied else "")
 
 
 class _CurrentCall(threading.local):
@@ -52,8 +52,8 @@ def reported() -> tuple[Problem, ...]:
     return tuple((current.found or {}).values())
 
 
-class Collector:
-    """Within `with Collector()`, reports go to the dictionary that it gives, and no further."""
+class ProblemCollector:
+    """Within `with ProblemCollector()`, reports go to the dictionary that it gives, and no further."""
 
     __slots__ = ("_outer",)
 
@@ -64,12 +64,3 @@ class Collector:
 
     def __exit__(self, *_: object) -> None:
         current.found = self._outer
-
-
-def describe(error: BaseException) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return as_label(str(error.strerror))
-    try:
-        return as_label(f"{type(error).__name__}: {error}".removesuffix(": "))
-    except Exception:
-        return type(error).__name__

@@ -48,7 +48,7 @@ class Gains(_Condition, frozen=True):
 
 
 class Occurs(_Condition, frozen=True):
-    """A `lasting` counter has had an event."""
+    """A `records_events` counter has had an event."""
 
     metric: Metric
     says: str

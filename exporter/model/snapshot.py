@@ -14,12 +14,12 @@ from exporter.model.device import Device, State
 from exporter.model.health import Health, LogLine
 from exporter.model.metric import Metric, Series, Values
 from exporter.model.problems import Problem
-from exporter.timing import FRESH_INTERVALS
-from exporter.vendor import Vendor
+from exporter.model.vendor import Vendor
+from exporter.util.timing import FRESH_INTERVALS
 
 
 class Event(Struct, frozen=True):
-    """A gain of a `lasting` counter, such as one error with its code. `at` is on the monotonic clock."""
+    """A gain of a `records_events` counter, such as one error with its code. `at` is on the monotonic clock."""
 
     series: Series
     at: float
@@ -129,7 +129,7 @@ class Snapshot(Struct, frozen=True):
                 view
                 if view.read_at > oldest
                 else replace(
-                    view, values=lasting(view.values), allocations=_unmeasured(view), read_at=math.inf
+                    view, values=_event_values(view.values), allocations=_unmeasured(view), read_at=math.inf
                 )
                 for view in self.devices
             ),
@@ -137,7 +137,7 @@ class Snapshot(Struct, frozen=True):
         if self.node_read_at > oldest:
             return fresh
         own = {series: value for series, value in self.node.items() if series.metric in m.OWN}
-        unjudged = Health(doubt="the exporter has stopped polling")
+        unjudged = Health(unknown_reason="the exporter has stopped polling")
         devices = tuple(replace(view, health=unjudged, allocations=(), accounts={}) for view in fresh.devices)
         return replace(
             fresh, devices=devices, node=own, node_read_at=math.inf, health=unjudged, complete=False
@@ -153,5 +153,5 @@ def _unmeasured(view: DeviceView) -> tuple[Allocation, ...]:
     return tuple(replace(one, memory=None) for one in view.allocations)
 
 
-def lasting(values: Values) -> Values:
-    return {series: value for series, value in values.items() if series.metric.lasting}
+def _event_values(values: Values) -> Values:
+    return {series: value for series, value in values.items() if series.metric.records_events}

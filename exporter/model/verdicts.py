@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from exporter.model import catalogue as m
 from exporter.model.snapshot import DeviceView
+from exporter.util.text import percent
 
 
 class Kind(NamedTuple):
@@ -50,8 +51,8 @@ def evidence(view: DeviceView, partition: str = "") -> str:
         for (reason,) in view.family(m.BOTTLENECK_REASON, partition)
     ]
     if busy is not None:
-        at_most, by_power = view.get(m.UTILIZATION_IS_BOUND), view.get(m.UTILIZATION_IS_ESTIMATE)
-        parts.append(f"{'at most ' * bool(at_most)}{busy:.0%} busy{' by its power' * bool(by_power)}")
+        share = percent(busy, upper_bound=bool(view.get(m.UTILIZATION_IS_BOUND)))
+        parts.append(f"{share} busy by its power" if view.get(m.UTILIZATION_IS_ESTIMATE) else f"{share} busy")
     parts += (f"{name} {share:.0%}" for (name,), share in view.family(m.CEILING_USED, partition).items())
     power, limit, default = (view.get(gauge) for gauge in (m.POWER, m.POWER_LIMIT, m.POWER_DEFAULT_LIMIT))
     if power is not None and limit and not partition:

@@ -77,9 +77,11 @@ class Encoder:
         metric = series.metric
         if metric.internal or not self._wanted(series):
             return ""
-        pairs = {name: value for name, value in (*labels, *series.pairs) if value != ""}
-        pairs |= {name: value for name, value in self._constant.items() if value and name not in pairs}
-        text = ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in pairs.items())
+        pairs = dict(labels)
+        pairs |= {name: value for name, value in series.pairs if value or name not in pairs}
+        # A family's own label wins even where it is empty: a constant `user` must not become a holder's.
+        pairs |= {name: value for name, value in self._constant.items() if name not in pairs}
+        text = ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in pairs.items() if value)
         return f"{metric.name}{{{text}}} " if text else f"{metric.name} "
 
 

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator
-from datetime import datetime, timezone
 from typing import Any
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
-from exporter.model.health import Finding, Health, judged
+from exporter.model.health import Finding, combined, spelled
 from exporter.model.snapshot import DeviceView, Snapshot
 from exporter.stages.health import missing
-from exporter.text import counted, printable
+from exporter.util.text import counted, printable
 
 # node-problem-detector keeps this much of a message by default.
 LONGEST_SUMMARY = 80
 
 
 class Answer:
-    """`status` is the node's level, except that when `strict`, what is known to be degraded beats a doubt."""
+    """`status` is the node's level, except that when `strict`, a degraded finding outranks `unknown`."""
 
     def __init__(self, snapshot: Snapshot, *, strict: bool = False, expect: int = 0) -> None:
         node = snapshot.health
         if gap := missing(snapshot, expect):
             others = (finding for finding in node.findings if finding.name != gap.name)
-            node = judged((gap, *others), node.doubt, [node.level])
+            node = combined((gap, *others), node.unknown_reason, [node.level])
         self._snapshot = replace(snapshot, health=node)
         found = [("node", finding) for finding in node.findings]
         found += [(view.device.id, finding) for view in snapshot.devices for finding in view.health.findings]
@@ -37,15 +37,20 @@ class Answer:
         """One line that begins with the status, and suits a drain reason."""
         snapshot = self._snapshot
         if self.status == "unknown":
-            rest = snapshot.health.doubt
+            rest = snapshot.health.unknown_reason
         elif self._found:
             (place, first), more = self._found[0], len(self._found) - 1
-            rest = f"{place} {first.name} ({first.action})" + f", and {more} more" * bool(more)
+            rest = f"{place} {first.name} ({first.action})"
+            if more:
+                rest += f", and {more} more"
         else:
             unread = sum(view.health.level == "unknown" for view in snapshot.devices)
             count = len(snapshot.devices) - unread
-            rest = counted(count, "device") + f", and {unread} not read" * bool(unread)
-        line = printable(f"{self.status}: {'simulated: ' * snapshot.simulated}{rest}")
+            rest = counted(count, "device")
+            if unread:
+                rest += f", and {unread} not read"
+        mark = "simulated: " if snapshot.simulated else ""
+        line = printable(f"{self.status}: {mark}{rest}")
         return line if len(line) <= LONGEST_SUMMARY else line[: LONGEST_SUMMARY - 3] + "..."
 
     def as_text(self) -> str:
@@ -54,7 +59,7 @@ class Answer:
         if snapshot.health.findings:
             lines += "node:", *details(snapshot.health.findings, "  ")
         for view in snapshot.devices:
-            why = f" ({view.health.doubt})" * (view.health.level == "unknown")
+            why = f" ({view.health.unknown_reason})" if view.health.level == "unknown" else ""
             lines += f"{view.device.title}: {view.health.level}{why}", *details(view.health.findings, "  ")
         if snapshot.single_look:
             lines.append("This is a single look at the devices. Only the daemon sees rates and past events.")
@@ -66,37 +71,18 @@ class Answer:
         answer |= {
             "simulated": snapshot.simulated,
             "single_look": snapshot.single_look,
-            **described(snapshot.health),
+            **to_builtins(snapshot.health),
         }
         return json.dumps(answer | {"devices": [_device(view) for view in snapshot.devices]}, indent=2)
 
 
 def details(findings: Iterable[Finding], indent: str) -> Iterator[str]:
     for finding in findings:
-        yield f"{indent}{finding.name} ({finding.level}) since {_time(finding)}: {finding.evidence}."
+        yield f"{indent}{finding.name} ({finding.level}) since {spelled(finding.since)}: {finding.evidence}."
         yield f"{indent}{finding.action}: {finding.advice}"
-
-
-def described(health: Health) -> dict[str, Any]:
-    findings = [
-        {
-            "finding": finding.name,
-            "level": finding.level,
-            "action": finding.action,
-            "evidence": finding.evidence,
-            "advice": finding.advice,
-            "since": _time(finding),
-        }
-        for finding in health.findings
-    ]
-    return {"level": health.level, "doubt": health.doubt, "findings": findings}
 
 
 def _device(view: DeviceView) -> dict[str, Any]:
     device = view.device
     identity = {"vendor": device.vendor, "device": device.id, "name": device.name, "model": device.model}
-    return identity | {"state": view.state.value} | described(view.health)
-
-
-def _time(finding: Finding) -> str:
-    return datetime.fromtimestamp(finding.since, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return {**identity, "state": view.state.value, **to_builtins(view.health)}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import structlog
 
-from exporter import logs
 from exporter.model.device import DeviceKey
 from exporter.model.health import Finding
 from exporter.model.problems import Problem
 from exporter.model.snapshot import DeviceView, Snapshot
+from exporter.util import logs
 
 log = structlog.get_logger()
 

@@ -9,7 +9,7 @@ from exporter.model.metric import Metric, Series
 KEPT: dict[Metric, tuple[str, ...]] = {
     **dict.fromkeys((m.DEVICE_INFO, m.PARTITION_INFO, m.DEVICE_UP, m.DEVICE_STATE), ()),
     **dict.fromkeys(m.SECTIONS["Health"], ()),
-    **dict.fromkeys((m.UTILIZATION, m.UTILIZATION_IS_ESTIMATE, m.BUSY_SECONDS), ()),
+    **dict.fromkeys((m.UTILIZATION, m.UTILIZATION_IS_BOUND, m.UTILIZATION_IS_ESTIMATE, m.BUSY_SECONDS), ()),
     **dict.fromkeys((m.MEMORY_USED, m.MEMORY_TOTAL, m.MEMORY_SHARED, m.MEMORY_BANDWIDTH), ()),
     **dict.fromkeys((m.POWER, m.POWER_LIMIT, m.ENERGY), ()),
     m.TEMPERATURE: ("chip",),
@@ -23,12 +23,11 @@ KEPT: dict[Metric, tuple[str, ...]] = {
     ),
     **dict.fromkeys((m.BUILD_INFO, m.POLLS, m.CONFIG_OK, m.BACKEND_UP, m.WORKLOADS_DROPPED), ()),
 }
-_BUILT_IN = frozenset(metric for section in m.SECTIONS.values() for metric in section)
 
 
 def keeps(series: Series) -> bool:
     """The series of a plug-in or of `--compat` are kept, since they are there only when asked for."""
     labels = KEPT.get(series.metric)
     if labels is None:
-        return series.metric not in _BUILT_IN
+        return not series.metric.section
     return not labels or series.labels[0] in labels

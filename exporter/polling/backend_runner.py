@@ -19,14 +19,14 @@ from exporter.model.device import NODE, Device, DeviceKey, State
 from exporter.model.outcome import Failure, attempt
 from exporter.model.problems import Problem
 from exporter.model.snapshot import DeviceView, Snapshot, SourceView
+from exporter.model.totals import Totals
+from exporter.model.vendor import Vendor
 from exporter.polling.device_runner import DeviceRunner, Opener
 from exporter.polling.guard import GuardedCall
 from exporter.polling.lister import Lister
 from exporter.polling.runner import Step
 from exporter.polling.scheduler import Call
-from exporter.polling.totals import Totals
-from exporter.timing import Backoff
-from exporter.vendor import Vendor
+from exporter.util.timing import Backoff
 
 LOST = Failure(
     State.LOST, "it is no longer on the bus", "Look in dmesg, then check the card's seating and power."

@@ -17,9 +17,9 @@ from exporter.model.metric import Reading, Values
 from exporter.model.outcome import Failure, as_failure, attempt
 from exporter.model.problems import Problem
 from exporter.model.snapshot import DeviceView
+from exporter.model.totals import Totals
 from exporter.polling.guard import GuardedCall
-from exporter.polling.totals import Totals
-from exporter.timing import FRESH_INTERVALS
+from exporter.util.timing import FRESH_INTERVALS
 
 HUNG = Failure(
     State.HUNG, "a call to the driver has not returned", "Look in dmesg; the device may need a reset."
@@ -98,7 +98,7 @@ class DeviceRunner:
             return None
         values, read_at, found = outcome.value.values, outcome.value.read_at, outcome.problems
         if now - read_at >= FRESH_INTERVALS * self._settings.poll.interval:
-            values, read_at = self._totals.lasting, now
+            values, read_at = self._totals.event_values, now
         if (
             (tick := self.tick_call.outcome)
             and tick.failure
@@ -147,7 +147,8 @@ class DeviceRunner:
                 raise
             except BaseException as error:
                 self._count(
-                    [reading for reading in readings if reading.series.metric.lasting], time.monotonic()
+                    [reading for reading in readings if reading.series.metric.records_events],
+                    time.monotonic(),
                 )
                 self._totals.interrupt()
                 # A hung device keeps its reader, which is what knows that it is still hung.
@@ -197,7 +198,7 @@ class DeviceRunner:
     def _failed(self, failure: Failure, now: float, *others: Problem) -> DeviceView:
         found = others if failure.state.up else (failure.problem(), *others)
         self._was_lost |= failure.state is State.LOST
-        return self._view(failure.state, self._totals.lasting, found, now)
+        return self._view(failure.state, self._totals.event_values, found, now)
 
     def _view(self, state: State, values: Values, found: tuple[Problem, ...], read_at: float) -> DeviceView:
         events, reset_at = self._totals.events, self._totals.reset_at

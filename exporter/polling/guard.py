@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from exporter import logs
 from exporter.model.outcome import Outcome, attempt
-from exporter.timing import CHECK_SECONDS, Stopwatch
+from exporter.util import logs
+from exporter.util.timing import CHECK_SECONDS, Stopwatch
 
 T = TypeVar("T")
 

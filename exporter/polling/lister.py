@@ -12,7 +12,7 @@ from exporter.model.device import Device, DeviceKey, State
 from exporter.model.problems import Problem
 from exporter.polling.guard import GuardedCall
 from exporter.polling.scheduler import Call
-from exporter.timing import Backoff
+from exporter.util.timing import Backoff
 
 # Listing may start a child, so it is repeated seldom while discovery finds the same.
 REPEAT_SECONDS = 300

@@ -13,7 +13,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from exporter.polling.guard import GuardedCall
-from exporter.timing import CHECK_SECONDS, Wakeup
+from exporter.util.threads import start_thread
+from exporter.util.timing import CHECK_SECONDS, Wakeup
 
 STALL_SECONDS = 0.02
 
@@ -81,8 +82,9 @@ class Scheduler:
         self._progress_at = time.monotonic()
         self._work.notify(count)
         for _ in range(count - self._idle_threads):
-            threading.Thread(target=self._run_calls, name="source", daemon=True).start()
-            self._threads += 1
+            # If there is no thread to be had, the queue stalls and this is tried again.
+            if start_thread(self._run_calls, "source"):
+                self._threads += 1
 
     def _run_calls(self) -> None:
         call = self._next(None)

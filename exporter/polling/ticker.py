@@ -9,9 +9,11 @@ from __future__ import annotations
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from functools import partial
 
 from exporter.polling.scheduler import Call
+from exporter.util.threads import start_thread
 
 WATCH_SECONDS = 0.5
 # A tick that has run this long is holding up the others.
@@ -25,8 +27,8 @@ class Ticker:
         self._groups: dict[float, list[Call]] = {}
         self._watching = False
         self._lock = threading.Lock()
-        # The thread that ticks. One that was replaced ends when its call returns.
-        self._current: threading.Thread | None = None
+        # The number of the thread that ticks. One that was replaced ends when its call returns.
+        self._generation = 0
 
     def follow(self, ticks: Iterable[tuple[float, Call]]) -> None:
         """Replaces the calls to make, each with its interval."""
@@ -36,20 +38,20 @@ class Ticker:
         with self._lock:
             self._groups = groups
             if groups and not self._watching:
-                _thread(self._watch).start()
-                self._watching = True
+                self._watching = start_thread(self._watch, "tick") is not None
 
     def _watch(self) -> None:
         blocked: set[Call] = set()
-        replace = True
+        replace, ticking = True, None
         while True:
-            if replace or not (self._current and self._current.is_alive()):
-                self._current = _thread(self._tick)
-                self._current.start()
+            if replace or not (ticking and ticking.is_alive()):
+                self._generation += 1
+                ticking = start_thread(partial(self._tick, self._generation), "tick")
             time.sleep(WATCH_SECONDS)
             with self._lock:
                 if not self._groups:
-                    self._watching, self._current = False, None
+                    self._watching = False
+                    self._generation += 1
                     return
             calls = [call for group in self._groups.values() for call in group]
             for call in calls:
@@ -58,9 +60,9 @@ class Ticker:
             blocked = {call for call in calls if call.seconds > BLOCKED_SECONDS}
             replace = bool(blocked - before)
 
-    def _tick(self) -> None:
+    def _tick(self, generation: int) -> None:
         due: dict[float, float] = {}
-        while threading.current_thread() is self._current and (groups := self._groups):
+        while generation == self._generation and (groups := self._groups):
             now = time.monotonic()
             due = {interval: due.get(interval, now) for interval in groups}
             for interval, calls in groups.items():
@@ -72,7 +74,3 @@ class Ticker:
                             call.run()
             # A long interval must not keep a reader that asks for a short one waiting.
             time.sleep(min(max(min(due.values()) - time.monotonic(), 0), 2 * WATCH_SECONDS))
-
-
-def _thread(target: Callable[[], None]) -> threading.Thread:
-    return threading.Thread(target=target, name="tick", daemon=True)

@@ -5,18 +5,30 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import Annotated
 
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from exporter.config.schema import Model
 from exporter.model import catalogue as m
 from exporter.model.device import Device
 from exporter.model.metric import Reading, Values, known, scaled
-from exporter.vendor import Peaks
+from exporter.model.vendor import Peaks
+
+Positive = Annotated[float, Meta(gt=0, le=1e12)]
+
+
+class ModelCeilings(Struct, frozen=True):
+    """Ceilings for a model. What is left out comes from the built-in entry, if there is one."""
+
+    peak_tflops: dict[str, Positive] = {}
+    mem_bw_gbs: Positive | None = None
+    cores: Annotated[int, Meta(ge=1)] | None = None
+    tensor_mhz: Positive | None = None
 
 
 def find(
-    model: str, table: Iterable[Peaks], overrides: Mapping[str, Model], fallback: Peaks | None = None
+    model: str, table: Iterable[Peaks], overrides: Mapping[str, ModelCeilings], fallback: Peaks | None = None
 ) -> Peaks | None:
     """`model` is a device's model, or an entry's short name. An override's key is either, or a pattern."""
     entries = (
@@ -41,7 +53,9 @@ def find(
     return peaks
 
 
-def of_device(device: Device, given: Values, table: Iterable[Peaks], overrides: Mapping[str, Model]) -> Peaks:
+def of_device(
+    device: Device, given: Values, table: Iterable[Peaks], overrides: Mapping[str, ModelCeilings]
+) -> Peaks:
     """The configuration beats the table, which beats the ceilings that the device has `given`."""
     # A virtual function may have the name and the id of the whole card, and only some of its cores.
     table = [peaks for peaks in table if not (device.cores and peaks.cores) or device.cores == peaks.cores]

@@ -8,7 +8,7 @@ import pkgutil
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
-from exporter.errors import UserError
+from exporter.util.errors import UserError
 
 GIGA = 1e9
 
@@ -79,7 +79,10 @@ class Roofline:
     def for_model(model: str, precision: str | None = None) -> Roofline:
         """The data sheet's ceilings of a model such as `H100`, at its usual precision unless one is given."""
         # That module uses this one, and imports every backend.
-        found: Roofline = pkgutil.resolve_name("exporter.roofline.lookup:of_model")(model, precision, {})[1]
+        # The tables belong to the backends, which are a layer above this one, so they are looked up by name.
+        found: Roofline = pkgutil.resolve_name("exporter.backends.rooflines:of_model")(model, precision, {})[
+            1
+        ]
         return found
 
     def _peak(self, single_core: bool) -> float:

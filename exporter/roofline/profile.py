@@ -6,9 +6,9 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from exporter.config.document import read_small
-from exporter.errors import UserError
 from exporter.roofline.model import Roofline, from_mapping, parse_json
+from exporter.util.errors import UserError
+from exporter.util.user_files import read_small
 
 VERSION = 1
 

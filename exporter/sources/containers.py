@@ -8,7 +8,7 @@ from functools import lru_cache
 import msgspec
 
 from exporter.linux.files import Files
-from exporter.model.problems import Collector
+from exporter.model.problems import ProblemCollector
 
 DOCKER = "var/lib/docker/containers/{}/config.v2.json"
 PODMAN = (
@@ -31,7 +31,7 @@ class _Podman(msgspec.Struct):
 @lru_cache(maxsize=256)
 def name(root: Files, container_id: str) -> str:
     """Failing that, the start of the id. It is looked up once, so that a holder's series keep their labels."""
-    with Collector(), suppress(msgspec.DecodeError, UnicodeDecodeError):
+    with ProblemCollector(), suppress(msgspec.DecodeError, UnicodeDecodeError):
         if data := root.read(DOCKER.format(container_id), long=True):
             return msgspec.json.decode(data, type=_Docker).Name.lstrip("/") or container_id[:12]
         for file in PODMAN:

@@ -8,19 +8,19 @@ import re
 from exporter.config.schema import Settings
 from exporter.linux.files import Files
 from exporter.model.health import LogLine
-from exporter.model.problems import describe
 from exporter.model.rules import Logged
 from exporter.model.snapshot import Snapshot
 from exporter.sources.protocol import Result, Unavailable
-from exporter.text import printable
+from exporter.util.errors import describe
+from exporter.util.text import printable
 
 FIX = "It takes read access to /dev/kmsg, and on most systems CAP_SYSLOG. See docs/health.md."
 # Documentation/ABI/testing/dev-kmsg: priority, number, microseconds, flags; text. A priority above 7 marks a
 # line that a program wrote, and not the kernel.
 RECORD = re.compile(r"^[0-7],\d{1,20},(\d{1,20}),[^;\n]*;(.*)", re.MULTILINE)
 # A read gives one record. What a flood leaves unread is read at the next poll.
-MOST_READS, READ_SIZE = 20_000, 1 << 16
-MOST_LINES, LONGEST_TEXT = 1000, 200
+MAX_READS, READ_SIZE = 20_000, 1 << 16
+MAX_LINES, LONGEST_TEXT = 1000, 200
 
 
 class KernelLogSource:
@@ -31,6 +31,7 @@ class KernelLogSource:
         self._path = root.path + "dev/kmsg"
         self._file: int | None = None
         self._patterns: dict[str, re.Pattern[str]] = {}
+        self._private: list[str] = []
         self._rest = b""
         # By pattern and address, oldest first.
         self._lines: dict[tuple[str, str], LogLine] = {}
@@ -38,6 +39,9 @@ class KernelLogSource:
     def read(self, snapshot: Snapshot, settings: Settings) -> Result:
         conditions = (c for vendor in snapshot.vendors.values() for rule in vendor.rules for c in rule.when)
         wanted = {text for c in conditions if isinstance(c, Logged) for text in (c.pattern, c.until) if text}
+        self._private = [
+            vendor.process_in_log for vendor in snapshot.vendors.values() if vendor.process_in_log
+        ]
         if not wanted <= self._patterns.keys():
             # A vendor whose first device has just been found needs the lines that have gone by.
             self._patterns |= {text: re.compile(text) for text in wanted}
@@ -60,7 +64,7 @@ class KernelLogSource:
     def _follow(self) -> None:
         if self._file is None:
             self._file = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
-        for _ in range(MOST_READS):
+        for _ in range(MAX_READS):
             try:
                 data = os.read(self._file, READ_SIZE)
             except BlockingIOError:
@@ -79,6 +83,11 @@ class KernelLogSource:
             if match := compiled.match(text):
                 key = pattern, (match.groupdict().get("device") or "").lower()
                 self._lines.pop(key, None)
-                self._lines[key] = LogLine(*key, printable(text.strip()[:LONGEST_TEXT]), at)
-                if len(self._lines) > MOST_LINES:
+                self._lines[key] = LogLine(*key, printable(self._without_process(text)[:LONGEST_TEXT]), at)
+                if len(self._lines) > MAX_LINES:
                     del self._lines[next(iter(self._lines))]
+
+    def _without_process(self, text: str) -> str:
+        for pattern in self._private:
+            text = re.sub(pattern, "", text)
+        return text.strip()

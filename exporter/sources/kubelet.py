@@ -10,7 +10,7 @@ from exporter.model.snapshot import Snapshot
 from exporter.sources.protocol import Result
 
 if TYPE_CHECKING:
-    from exporter.rpc import Method
+    from exporter.util.rpc import Method
 
 # The request gives up before the source is called hung, so that the problem keeps one name.
 REQUEST_SHARE = 0.8
@@ -29,8 +29,8 @@ class KubeletSource:
         if not (snapshot.devices and self._root.inode(socket.rpartition("/")[0])):
             return None
         # gRPC and protobuf cost several MiB, which a machine without a kubelet is spared.
-        from exporter.rpc import Method
         from exporter.sources.podresources import MESSAGES, METHOD, list_claims
+        from exporter.util.rpc import Method
 
         self._method = self._method or Method(METHOD, MESSAGES)
         timeout = REQUEST_SHARE * settings.poll.timeout

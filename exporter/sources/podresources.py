@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from exporter import rpc
 from exporter.model.allocation import Claim, Holder
-from exporter.model.problems import describe
 from exporter.sources.protocol import Unavailable
+from exporter.util import rpc
+from exporter.util.errors import describe
 
 METHOD = "/v1.PodResourcesLister/List"
 # The fields that are used, of k8s.io/kubelet's podresources/v1/api.proto.

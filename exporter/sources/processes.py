@@ -15,12 +15,12 @@ from exporter.model import catalogue as m
 from exporter.model.allocation import Holder, Place, Use
 from exporter.model.device import State
 from exporter.model.names import DeviceNames, node_prefixes
-from exporter.model.problems import Collector, report
+from exporter.model.problems import ProblemCollector, report
 from exporter.model.snapshot import DeviceView, Snapshot
+from exporter.sources.holders import HolderFinder
 from exporter.sources.open_files import OpenFiles
-from exporter.sources.owners import Owners
 from exporter.sources.protocol import Result
-from exporter.timing import Span
+from exporter.util.timing import ReadingGap
 
 # The share of one core that the search for open device nodes may use.
 SEARCH_SHARE = 0.004
@@ -55,7 +55,7 @@ class ProcessSource:
         # Each workload's busy seconds, and the poll in which it was last seen.
         self._seconds: dict[tuple[Place, Holder], tuple[float, int]] = {}
         self._users: dict[tuple[Place, str], Holder] = {}
-        self._span = Span()
+        self._gap = ReadingGap()
         self._poll = 0
         self._signs_of_use: object = None
         self._confined_by = ""
@@ -63,10 +63,10 @@ class ProcessSource:
     def read(self, snapshot: Snapshot, settings: Settings) -> Result | None:
         if not (snapshot.devices and self._root.inode("proc")):
             return None
-        elapsed = self._span.until(time.monotonic(), snapshot.interval)
+        elapsed = self._gap.until(time.monotonic(), snapshot.interval)
         by_process: defaultdict[tuple[Place, str], _Load] = defaultdict(_Load)
         # A process that ends, or is not ours to look at, is no problem of the exporter's.
-        with Collector() as found:
+        with ProblemCollector() as found:
             for place, pid, load in self._from_open_files(snapshot, elapsed):
                 by_process[place, pid].add(load)
         if not self._confined_by and any(problem.denied for problem in found.values()):
@@ -78,7 +78,7 @@ class ProcessSource:
             report("AppArmor", f"the profile {self._confined_by} hides host and privileged processes", fix)
         for view in snapshot.devices:
             _from_driver(view, by_process)
-        owners = Owners(self._root, settings.workloads)
+        owners = HolderFinder(self._root, settings.workloads)
         loads: defaultdict[tuple[Place, Holder], _Load] = defaultdict(_Load)
         # A device that cannot be read lists no processes. Those that it had are who must be told.
         unread = {view.device.key for view in snapshot.devices if not view.state.up or not view.values}
@@ -158,7 +158,7 @@ class ProcessSource:
 
 def _confining_profile(root: Files) -> str:
     """The AppArmor profile, if this process has the capability to see every other."""
-    with Collector():
+    with ProblemCollector():
         held = parse_count(root.fields("proc/self/status").get("CapEff"), 16) or 0
         profile, enforced, _ = (root.text("proc/self/attr/current") or "").partition(" (enforce)")
     return profile if enforced and held >> CAP_SYS_PTRACE & 1 else ""

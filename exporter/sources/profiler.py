@@ -12,10 +12,7 @@ from collections import defaultdict
 
 from exporter.backends.registry import Profiler
 from exporter.config.schema import Settings
-from exporter.isolation import wire
-from exporter.isolation.process import Child, ChildFailed
-from exporter.isolation.remote import RemoteDevice
-from exporter.isolation.supervisor import OPENING_TIMEOUTS
+from exporter.isolation.supervisor import SupervisedReader, Supervisor
 from exporter.linux.files import Files
 from exporter.model import catalogue as m
 from exporter.model.device import NODE, DeviceKey, State
@@ -23,9 +20,8 @@ from exporter.model.metric import Reading, Series
 from exporter.model.outcome import Failed, Failure
 from exporter.model.problems import report
 from exporter.model.snapshot import DeviceView, Snapshot
-from exporter.polling.totals import Totals
+from exporter.model.totals import Totals
 from exporter.sources.protocol import Result
-from exporter.timing import Backoff
 
 BUSY = 0.05
 # The child ends when every device has been idle for this long. It also runs that long at the start, as a trial.
@@ -39,11 +35,10 @@ class ProfilerSource:
     def __init__(self, root: Files, profiler: Profiler) -> None:
         self.name = profiler.backend.name
         self._root, self._profiler = root, profiler
-        self._child: Child | None = None
-        self._remote = RemoteDevice(NODE)
+        self._supervisor: Supervisor | None = None
+        self._reader: SupervisedReader | None = None
         self._totals: defaultdict[DeviceKey, Totals] = defaultdict(Totals)
         self._failure: Failure | None = None
-        self._backoff = Backoff()
         self._busy_at: float | None = None
         self._closed = False
 
@@ -80,8 +75,8 @@ class ProfilerSource:
 
     def close(self) -> None:
         self._closed = True
-        if self._child:
-            self._child.kill()
+        if self._supervisor:
+            self._supervisor.close()
 
     def _in_use(self, views: list[DeviceView]) -> bool:
         now = time.monotonic()
@@ -92,39 +87,22 @@ class ProfilerSource:
         return now - self._busy_at < IDLE_SECONDS
 
     def _readings(self, timeout: float) -> list[Reading]:
-        child = self._child
+        if self._closed:
+            return []
+        self._supervisor = self._supervisor or Supervisor(self._profiler.backend, self._root, timeout)
         readings: list[Reading] = []
-        if child is None or child.killed:
-            if self._failure and not self._backoff.due:
-                raise Failed(self._failure)
-            # One that is stuck in the kernel still has the devices.
-            if child and not child.ended(timeout):
-                raise Failed(Failure(State.HUNG, "its last process does not end", "Look in dmesg."))
-            child = None
         try:
-            if child is None:
-                child = self._child = Child(self.name)
-                started = child.control.ask(
-                    wire.Setup(self._profiler.backend, self._root.path), OPENING_TIMEOUTS * timeout
-                )
-                self._remote.deliver(started, [])
-            self._remote.deliver(self._remote.ask(child, 0, timeout, OPENING_TIMEOUTS * timeout), readings)
-        except (ChildFailed, Failed) as error:
-            if isinstance(error, Failed):
-                self._failure = error.failure
-            else:
-                how = "did not answer in time" if error.hung or not child else child.how_it_ended()
-                self._failure = Failure(State.ERROR, f"its process {how}", "See --log.level debug.")
-            self._backoff.failed()
-            raise Failed(self._failure) from None
-        else:
-            self._failure = None
-        finally:
-            if self._failure or self._closed:
-                self._end_child()
+            self._reader = self._reader or self._supervisor.open(NODE)
+            self._reader.read(0, readings)
+        except Failed as error:
+            self._failure = error.failure
+            self._end_child()
+            raise
+        self._failure = None
         return readings
 
     def _end_child(self) -> None:
-        self._remote.disconnect()
-        if self._child and not self._child.killed:
-            self._child.kill()
+        """A supervisor ends a child that has no reader left."""
+        reader, self._reader = self._reader, None
+        if reader:
+            reader.close()

@@ -14,7 +14,7 @@ from exporter.config.schema import Settings
 from exporter.linux.files import Files
 from exporter.model.allocation import Claim, Holder
 from exporter.model.names import DeviceNames, node_prefixes
-from exporter.model.problems import Collector
+from exporter.model.problems import ProblemCollector
 from exporter.model.snapshot import Snapshot
 from exporter.sources.protocol import Result, Unavailable
 
@@ -38,7 +38,7 @@ class SidecarSource:
         folders = {posixpath.dirname(prefix) for prefix in node_prefixes(snapshot.devices, snapshot)}
         names: set[str] = set()
         # A process may end at any moment.
-        with Collector():
+        with ProblemCollector():
             for process in processes:
                 names |= {f"{folder}/{name}" for folder in folders for name in process.names(f"root{folder}")}
                 names |= _partitions_in_variables(process, snapshot)

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 from exporter.config.schema import Settings
 from exporter.linux.files import Files
@@ -16,11 +17,13 @@ from exporter.model.names import DeviceNames
 from exporter.model.problems import report
 from exporter.model.snapshot import Snapshot
 from exporter.sources.protocol import Result
+from exporter.util import hostlist
+from exporter.util.errors import UserError
 
-MOST_FILES, LARGEST_FILE = 1000, 64 << 10
+MAX_FILES, LARGEST_FILE = 1000, 64 << 10
 _JOB_ID = re.compile(r"[\w.+\[\]-]{1,64}", re.ASCII)
 _SEPARATORS = re.compile(r"[\s,;]+")
-_RANGES = re.compile(r"(.*)\[(\d{1,4}(?:[-,]\d{1,4})*)\](.*)")
+MAX_GPUS = 1024
 # The file by which gres.conf names a device or a partition.
 _DEVICE_FILE = re.compile(r"/dev/(?!dri/card)\D+(\d+)")
 _FIX = "docs/workloads.md says how Slurm's numbers are matched."
@@ -90,9 +93,9 @@ class _Places:
 
 def _texts(folder: Files) -> Iterator[tuple[str, str]]:
     names = [name for name in folder.names() if not name.startswith(".")]
-    if len(names) > MOST_FILES:
-        report(folder.path, f"it has more than the limit of {MOST_FILES:,} files; the rest are not read")
-    for name in names[:MOST_FILES]:
+    if len(names) > MAX_FILES:
+        report(folder.path, f"it has more than the limit of {MAX_FILES:,} files; the rest are not read")
+    for name in names[:MAX_FILES]:
         # Opening a pipe would block.
         data = folder.read(name, long=True) if os.path.isfile(folder.path + name) else None
         if data and len(data) > LARGEST_FILE:
@@ -140,14 +143,10 @@ def _recorded(folder: Files, places: _Places, lifetime: float) -> Iterator[Claim
 def _files(entry: str) -> list[str]:
     """One file for each GPU, from a count and files as `slurmd -G` gives them: `3 /dev/gpu[0-1,3]`."""
     count, _, spelled = entry.partition(" ")
-    files = spelled.split(",")
-    if match := _RANGES.fullmatch(spelled):
-        spans = ((part.partition("-")[0], part.rpartition("-")[2]) for part in match[2].split(",")[:256])
-        files = [
-            f"{match[1]}{n}{match[3]}"
-            for first, last in spans
-            for n in range(int(first), int(last) + 1)[:256]
-        ]
+    try:
+        files = list(islice(hostlist.expand(spelled), MAX_GPUS)) if "[" in spelled else spelled.split(",")
+    except UserError:
+        files = []
     # A partition has several files, of which none is its name.
     return files if count == str(len(files)) else [""]
 

@@ -18,8 +18,8 @@ from exporter.model.allocation import Allocation, Holder
 from exporter.model.device import DeviceKey, State
 from exporter.model.metric import Metric, Series, Values
 from exporter.model.snapshot import DeviceView, Snapshot
-from exporter.text import as_label
-from exporter.timing import FRESH_INTERVALS, Span
+from exporter.util.text import as_label
+from exporter.util.timing import FRESH_INTERVALS, ReadingGap
 
 # A holder that is first seen this soon after the start may have been counted by the exporter's last run.
 STARTING_SECONDS = 10
@@ -31,7 +31,7 @@ Key = tuple[str, Holder]
 
 
 class _Interval(Struct):
-    """What one device did between two polls. Of the `seconds`, its readings cover `read_seconds`."""
+    """What one device did between two polls. `read_seconds` is `seconds` if its readings cover them, else 0."""
 
     view: DeviceView
     seconds: float
@@ -88,8 +88,11 @@ class _Account:
 
     def hold(self, allocation: Allocation, view: DeviceView, gpu_id: int) -> None:
         self.allocation, self.ended_at = allocation, None
-        # A device that could not be read at first gives its model later, and a second series would count twice.
-        self._identity = self._identity or (str(gpu_id), view.device.model)
+        if (identity := (str(gpu_id), view.device.model)) != self._identity:
+            # A device that answers late moves the others' ids, and gives its model late. Two series would count twice.
+            if outdated := self._series.pop((m.WORKLOAD_SHARE, self._identity), None):
+                del self.values[outdated]
+            self._identity = identity
         if allocation.share:
             # From 0, so that `increase()` sees the first interval too.
             self.add(m.WORKLOAD_ALLOCATED, 0)
@@ -117,7 +120,7 @@ class _Ledger:
     def __init__(self) -> None:
         self.accounts: dict[Key, _Account] = {}
         self._counters: Values = {}
-        self._span = Span()
+        self._gap = ReadingGap()
         self._at = 0.0
 
     def update(self, view: DeviceView, gpu_id: int, snapshot: Snapshot, *, starting: bool) -> None:
@@ -138,7 +141,8 @@ class _Ledger:
         for key, allocation in allocations.items():
             if key not in self.accounts:
                 account = self.accounts[key] = _Account(allocation, snapshot.wall_clock)
-                account.add_busy(allocation.busy_seconds)
+                # What was measured before the account began was not held.
+                account.add_busy(None if allocation.busy_seconds is None else 0)
                 if allocation.share:
                     account.set(m.WORKLOAD_METER, view.values.get(_METER))
                     account.set(m.WORKLOAD_RESUMED, 1 if starting else None)
@@ -148,9 +152,12 @@ class _Ledger:
         if not goes_on:
             self._counters = {}
         seconds, self._at = snapshot.at - self._at, snapshot.at
+        # The time between two readings differs a little from that between two polls, and busy must not pass held.
+        covered = self._gap.until(snapshot.at, snapshot.interval) > 0
         if not (view.state.up and view.values):
-            self._span.interrupt()
-        interval = _Interval(view, seconds, self._span.until(view.read_at, snapshot.interval), {}, {}, {})
+            covered = False
+            self._gap.interrupt()
+        interval = _Interval(view, seconds, seconds if covered else 0, {}, {}, {})
         causes = set()
         for series in (*(series for series in view.values if series.metric in _READ), _ENERGY, _REPLAYS):
             if series.metric is m.BOTTLENECK:
@@ -184,7 +191,7 @@ def _charge(
     nobody_measured = not any(account.ever_measured_busy for account in measured)
     for account, gain in measured.items():
         allocation = account.allocation
-        own = None if gain is None else gain * cut
+        own = None if gain is None else min(gain * cut, interval.seconds)
         # A driver measures no process for some kinds of work. The only holder then has the device's figure.
         account.add_busy(busy if allocation.alone and nobody_measured and busy is not None else own)
         if not allocation.share:
@@ -204,7 +211,7 @@ def _charge(
             part = 1 if allocation.alone else (gain or 0) / (together or 1)
             account.add(m.WORKLOAD_DELIVERED, allocation.size * part * delivered * read_seconds)
         _charge_by_share(interval, account, interval.verdicts.get(partition, "unknown"))
-        account.set(m.WORKLOAD_UNTIL, round(snapshot.wall_clock, 1), "true" * snapshot.simulated)
+        account.set(m.WORKLOAD_UNTIL, round(snapshot.wall_clock, 1), "true" if snapshot.simulated else "")
 
 
 def _charge_by_share(interval: _Interval, account: _Account, verdict: str) -> None:

@@ -9,17 +9,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from exporter.config.loader import Config
-from exporter.config.schema import Model
 from exporter.model import catalogue as m
 from exporter.model.device import DeviceKey, State
 from exporter.model.metric import Series, Values, known, scaled
 from exporter.model.snapshot import DeviceView, Snapshot
+from exporter.model.vendor import Vendor
 from exporter.roofline import ceilings
+from exporter.roofline.ceilings import ModelCeilings
 from exporter.roofline.model import GIGA
 from exporter.stages import delivered
 from exporter.stages.verdict import CEILINGS, SHOWS, Evidence, gather, verdict
-from exporter.timing import Span
-from exporter.vendor import Vendor
+from exporter.util.timing import ReadingGap
 
 # The weight of the newest poll in each smoothed share.
 NEWEST = 0.4
@@ -37,20 +37,21 @@ class _Device:
     def __init__(self) -> None:
         self.described: object = None
         self._history: dict[str, _History] = {}
-        self._span = Span()
+        self._gap = ReadingGap()
         self._delivered_seconds: Values = {}
         self._layout: list[Series] = []
         self._silent_seconds: float | None = None
 
     def interrupt(self) -> None:
         self.described, self._history, self._silent_seconds = None, {}, None
-        self._span.interrupt()
+        self._gap.interrupt()
 
-    def describe(self, view: DeviceView, vendor: Vendor, overrides: Mapping[str, Model]) -> None:
+    def describe(self, view: DeviceView, vendor: Vendor, overrides: Mapping[str, ModelCeilings]) -> None:
         device = view.device
         given = {series: value for series, value in view.values.items() if not series.partition}
         peaks = ceilings.of_device(device, given, vendor.ceilings, overrides)
         self._ceilings, self._tensor_hertz = ceilings.values(device, peaks), scaled(peaks.tensor_mhz, 1e6)
+        self._shows = SHOWS | dict.fromkeys(vendor.busy_ratios, "busy")
         names = f"{device.model} {device.architecture}"
         self._busy_while_idle = bool(
             vendor.busy_while_idle and re.search(vendor.busy_while_idle, names, re.I)
@@ -60,9 +61,9 @@ class _Device:
         """All of the device's values, with the new ones."""
         if (layout := list(view.values)) != self._layout:
             self._layout = layout
-            self._shown = [series for series in layout if series.metric in SHOWS]
+            self._shown = {one: self._shows[one.metric] for one in layout if one.metric in self._shows}
             self._counted = [series for series in layout if series.metric in delivered.READS]
-        seconds, values = self._span.until(view.read_at, interval), view.values | self._ceilings
+        seconds, values = self._gap.until(view.read_at, interval), view.values | self._ceilings
         shares = delivered.shares(values, self._counted, self._ceilings, self._tensor_hertz)
         values |= shares
         for series, share in shares.items():
@@ -72,7 +73,7 @@ class _Device:
                     self._delivered_seconds.get(total, 0) + share * seconds
                 )
         remembered, self._history = self._history, {}
-        shown = self._shown + [series for series in shares if series.metric in SHOWS]
+        shown = self._shown | {series: SHOWS[series.metric] for series in shares if series.metric in SHOWS}
         for partition, now in gather(values, shown).items():
             history, smoothed = _smooth(now, remembered.get(partition))
             self._history[partition], kind = history, verdict(smoothed, history.kind)
@@ -109,8 +110,8 @@ def _smooth(now: Evidence, last: _History | None) -> tuple[_History, Evidence]:
         kind = last.kind
     # A reason counts after two polls with it, and stops counting after three without.
     needed = 0.25 if kind == "throttled" else 0.6
-    lasting = frozenset(why for why, share in throttles.items() if share >= needed)
-    return _History(shares, throttles, kind), replace(now, shares=shares, throttles=lasting)
+    steady = frozenset(why for why, share in throttles.items() if share >= needed)
+    return _History(shares, throttles, kind), replace(now, shares=shares, throttles=steady)
 
 
 def _blend(new: float, old: float) -> float:
@@ -130,7 +131,7 @@ class RooflineStage:
         for view in snapshot.devices:
             device = view.device
             kept = self._devices[device.key] = before.get(device.key) or _Device()
-            if view.state is State.OK and any(not series.metric.lasting for series in view.values):
+            if view.state is State.OK and any(not series.metric.records_events for series in view.values):
                 if kept.described != (described := (device, settings.models)):
                     kept.describe(view, snapshot.vendors[device.vendor], settings.models)
                     kept.described = described

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -22,7 +22,6 @@ CEILINGS = ("compute", "memory", "transfer")
 # What each family is evidence of.
 SHOWS = {
     m.UTILIZATION: "busy",
-    m.GRAPHICS_ACTIVE: "busy",
     m.PIPE_ACTIVE: "compute",
     m.MEMORY_BANDWIDTH: "memory",
     m.MEMORY_BUSY: "memory",
@@ -95,17 +94,16 @@ def verdict(evidence: Evidence, previous: str = "unknown") -> str:
     return "underfed" if far and busy + favour("underfed") >= BUSY else "unknown"
 
 
-def gather(values: Values, shown: Iterable[Series]) -> dict[str, Evidence]:
-    """The evidence for the whole device, under "", and for each partition. `shown` are the series of `SHOWS`."""
+def gather(values: Values, shown: Mapping[Series, str]) -> dict[str, Evidence]:
+    """The evidence for the whole device, under "", and for each partition. `shown` says what each series shows."""
     pcie = _pcie_capacity(values)
     capacities = {m.PCIE_THROUGHPUT: pcie, m.PCIE_SAMPLE: pcie, m.FULLEST_LINK: values.get(_LINK_CAPACITY)}
     # Where the share of the bandwidth is measured, the time that the memory is busy says less.
     capacities[m.MEMORY_BUSY] = None if _MEMORY_BANDWIDTH in values else 1
     shares: dict[str, dict[str, float]] = {"": {}}
     throttles, links_move = set(), False
-    for series in shown:
+    for series, name in shown.items():
         metric, value = series.metric, values[series]
-        name = SHOWS[metric]
         if name == "throttles":
             if value:
                 throttles.add(series.labels[0])

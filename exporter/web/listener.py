@@ -9,14 +9,15 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+import structlog
 from aiohttp import web
 
-from exporter.config.schema import split_address
-from exporter.errors import NotYetError, UserError
-from exporter.model.problems import describe
+from exporter.model.outcome import frames
+from exporter.util.address import split_address
+from exporter.util.errors import NotYetError, UserError, describe
 from exporter.web.security import Security
 
-MOST_CONNECTIONS = 256
+MAX_CONNECTIONS = 256
 # From a connection's start, or a later request's first byte, to the answer.
 REQUEST_SECONDS = 10
 # From an answer to the next request. It also bounds a client that does not read.
@@ -92,8 +93,9 @@ class Listener:
         )
         # Clients must not take the descriptors that reading the devices needs.
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most = min(MOST_CONNECTIONS, descriptors // 2) if descriptors > 0 else MOST_CONNECTIONS
+        self._most = min(MAX_CONNECTIONS, descriptors // 2) if descriptors > 0 else MAX_CONNECTIONS
         self._connections: dict[web.RequestHandler, _Connection] = {}
+        self._logged: set[str] = set()
         self._sweep: asyncio.TimerHandle | None = None
         host, port = self._socket.getsockname()[:2]
         host = "localhost" if host in ("::", "0.0.0.0") else f"[{host}]" if ":" in host else host
@@ -140,10 +142,21 @@ class Listener:
             connection.cut()
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
-        response = await self._handler(request)
+        try:
+            response = await self._handler(request)
+        except Exception as error:
+            self._log_failure(error)
+            response = web.Response(status=500, text="The exporter failed to answer; its log says where\n")
         if connection := self._connections.get(request.protocol):
             connection.answered(trusted=response.status == 200)
         return response
+
+    def _log_failure(self, error: BaseException) -> None:
+        """Once for each place. The error's own text is left out, since it may quote the request."""
+        traceback = frames(error)
+        if traceback not in self._logged:
+            self._logged.add(traceback)
+            structlog.get_logger().error("a request failed", error=type(error).__name__, traceback=traceback)
 
     def _cut_overdue(self) -> None:
         loop = asyncio.get_running_loop()

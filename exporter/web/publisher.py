@@ -9,9 +9,9 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from exporter.api.history import Recorder
 from exporter.config.schema import Settings
 from exporter.model.snapshot import Snapshot
+from exporter.outputs.api.history import Recorder
 from exporter.outputs.exposition import Families, render
 from exporter.outputs.prometheus import Exposition
 

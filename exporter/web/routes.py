@@ -13,12 +13,12 @@ import msgspec
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
-from exporter.api.history import MOST_POINTS
 from exporter.model.health import Health
 from exporter.model.snapshot import Snapshot
+from exporter.outputs.api.history import MAX_POINTS
 from exporter.outputs.gpu_info import gpu_info
 from exporter.outputs.health import Answer
-from exporter.timing import FRESH_INTERVALS
+from exporter.util.timing import FRESH_INTERVALS
 from exporter.web.publisher import Form, Publisher
 from exporter.web.security import Security
 
@@ -35,8 +35,8 @@ FRESH_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff
 # Each parameter's default, and what it may be.
 SWITCH, COUNT, OFF = "|0|1|true|false", "[0-9]{1,5}", ("0", "false")
 HEALTH_QUERY = {"strict": ("0", SWITCH), "expect": ("0", COUNT), "format": ("json", "json|text")}
-SNAPSHOT_QUERY = {"readings": ("1", SWITCH), "points": (str(MOST_POINTS), COUNT)}
-STARTING = Snapshot(0, 0, pending=True, health=Health(doubt="the exporter is starting"))
+SNAPSHOT_QUERY = {"readings": ("1", SWITCH), "points": (str(MAX_POINTS), COUNT)}
+STARTING = Snapshot(0, 0, pending=True, health=Health(unknown_reason="the exporter is starting"))
 # However short the interval, a poll loop is given this long before the exporter calls itself unhealthy.
 STALLED_SECONDS = 10
 
@@ -80,7 +80,7 @@ class Routes:
         if path == "/devices":
             snapshot = publisher.snapshot()
             return _json(json.dumps(gpu_info(snapshot)).encode()) if snapshot else _text(503, "Starting")
-        if path in ("/api/v1/snapshot", "/status.json"):
+        if path == "/api/v1/snapshot":
             return self._snapshot(request.query)
         if path in PAGE_FILES:
             name, kind = PAGE_FILES[path]
@@ -106,7 +106,7 @@ class Routes:
         return web.Response(status=status, text=text + "\n", content_type=kind, headers=headers)
 
     def _snapshot(self, query: Mapping[str, str]) -> web.Response:
-        from exporter.api import describe
+        from exporter.outputs.api import describe
 
         given, publisher = _parameters(query, SNAPSHOT_QUERY), self._publisher
         if given is None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import structlog
 from aiohttp import web
 
-from exporter.errors import UserError
+from exporter.util.errors import UserError
 from exporter.web import web_config
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from exporter.config import document
-from exporter.errors import UserError
-from exporter.model.problems import describe
+from exporter.util import user_files
+from exporter.util.errors import UserError, describe
 
 VERSIONS = {"TLS12": ssl.TLSVersion.TLSv1_2, "TLS13": ssl.TLSVersion.TLSv1_3}
 CLIENT_AUTH = {
@@ -108,7 +108,7 @@ def load(path: str) -> Loaded:
     given = tls.cert_file, tls.key_file, tls.client_ca_file
     files = [os.path.join(os.path.dirname(path), name) for name in given if name]
     for file in files:
-        document.read_small(file)
+        user_files.read_small(file)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version, context.maximum_version = VERSIONS[tls.min_version], VERSIONS[tls.max_version]
     context.verify_mode = CLIENT_AUTH[tls.client_auth_type]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from exporter.backends import tenstorrent
+from exporter.backends.tenstorrent import backend as tenstorrent
 from exporter.backends.wrapping import WrappingCounters
 from exporter.demo import tree
 from tests.support.trees import A, B, block

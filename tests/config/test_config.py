@@ -6,7 +6,7 @@ import pytest
 from exporter.config import loader
 from exporter.config.schema import Settings
 from exporter.demo import tree
-from exporter.errors import UserError
+from exporter.util.errors import UserError
 from tests.support import needs
 from tests.support.running import refusal, run
 from tests.support.trees import A, B, C, amd_card, block

@@ -8,8 +8,8 @@ from urllib.parse import urlencode
 
 import pytest
 
+from exporter.commands.coverage import queries as coverage
 from exporter.demo import tree
-from exporter.outputs.compat import coverage
 from tests.support import nvml, trees
 from tests.support.dashboards import run_queries
 from tests.support.kubelet import pod

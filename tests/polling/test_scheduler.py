@@ -7,7 +7,7 @@ import pytest
 from exporter.polling.guard import GuardedCall
 from exporter.polling.scheduler import Scheduler
 from exporter.polling.ticker import Ticker
-from exporter.timing import Stopwatch, Wakeup
+from exporter.util.timing import Stopwatch, Wakeup
 from tests.support.running import eventually
 
 

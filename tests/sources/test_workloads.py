@@ -160,7 +160,7 @@ def test_the_cap_bounds_the_series_and_keeps_those_already_there(root, kubelet, 
 
 def test_memory_and_series_are_flat_after_10000_pods(root, kubelet, stepper, monkeypatch):
     # These caches are bounded, and how full they happen to be would hide a small leak.
-    monkeypatch.setattr("exporter.model.metric.MOST_REUSED", 16)
+    monkeypatch.setattr("exporter.model.metric.MAX_REUSED", 16)
     amd_card(root)
     poll, sizes, counts = stepper(workloads={"limit": 100}), [], set()
     for generation in range(50):

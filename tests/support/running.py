@@ -17,7 +17,7 @@ import psutil
 import yaml
 
 from exporter.config import loader
-from exporter.engine import Engine
+from exporter.daemon.engine import Engine
 from exporter.linux.files import Files
 from exporter.outputs.exposition import render
 from exporter.outputs.prometheus import Exposition

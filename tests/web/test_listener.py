@@ -23,12 +23,12 @@ def test_surplus_half_sent_requests_are_cut_and_scrapes_go_on(daemon, own):
     exporter = daemon()
     idle = [
         own(socket.create_connection(("127.0.0.1", exporter.port)))
-        for _ in range(listener.MOST_CONNECTIONS + 50)
+        for _ in range(listener.MAX_CONNECTIONS + 50)
     ]
     idle[-1].sendall(b"GET /metrics HTTP/1.1\r\nHo")
     assert exporter.scrape()("accel_exporter_build_info") == 1
     assert sum(map(is_closed, idle)) >= 50
-    assert exporter.ps.num_fds() < listener.MOST_CONNECTIONS + 20
+    assert exporter.ps.num_fds() < listener.MAX_CONNECTIONS + 20
 
 
 def test_an_oversized_request_is_cut(daemon):
@@ -74,7 +74,7 @@ def test_newcomers_displace_the_longest_idle_connections_and_not_each_other(daem
         connection.sendall(b"HEAD /-/healthy HTTP/1.1\r\nHost: x\r\n\r\n")
         return b" 200 " in connection.recv(1000) and connection
 
-    kept = [answered(connect()) for _ in range(listener.MOST_CONNECTIONS)]
+    kept = [answered(connect()) for _ in range(listener.MAX_CONNECTIONS)]
     newcomers = [connect(), connect()]
     assert all(map(answered, reversed(newcomers)))
     assert [number for number, connection in enumerate(kept) if is_closed(connection)] == [0, 1]

@@ -4,9 +4,9 @@ import re
 import msgspec
 import pytest
 
-from exporter.api import describe, schema
-from exporter.api.history import Recorder
 from exporter.demo import tree
+from exporter.outputs.api import describe, schema
+from exporter.outputs.api.history import Recorder
 from tests.support import needs, nvml, trees
 from tests.support.running import eventually, get, run
 from tests.support.trees import A, B, amd_card

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from exporter.backends.amd import blocks, kfd
+from exporter.backends.amd import families as amd
 from exporter.backends.amd.ceilings import CEILINGS
 from exporter.backends.amd.reader import AmdReader
 from exporter.backends.amd.rules import RULES
@@ -17,10 +18,10 @@ from exporter.linux import ids, pci
 from exporter.linux.files import Files
 from exporter.model import catalogue as m
 from exporter.model.device import Device
-from exporter.vendor import Vendor
+from exporter.model.vendor import Vendor
 
 VENDOR_ID = 0x1002
-MOST_EVENTS = 200
+MAX_EVENTS = 200
 # Rage XL and ES1000, which are servers' management displays.
 MANAGEMENT_DISPLAYS = (0x4752, 0x515E)
 # Only libdrm's list tells apart the cards that share a chip.
@@ -42,9 +43,10 @@ class AmdBackend:
         resources=r"(gpu\.)?amd\.com(/(gpu|[a-z]px_nps\d))?",
         # The DRA driver names a device by the numbers of its card and its render node.
         id_forms=((r"(?:gpu\.amd\.com/)?gpu-\d+-(\d+)", r"/dev/dri/renderD\1"),),
-        signs_of_use=(m.MEMORY_USED, m.GTT_USED),
+        signs_of_use=(m.MEMORY_USED, amd.GTT_USED),
         identifying_files=("unique_id", "serial_number"),
         identifying_text={"properties": r"(?m)^(?:unique_id|hive_id) ([1-9]\d*)"},
+        process_in_log=r"(?i)\bprocess .* pid \d+.*",
         blocks={name: (block.title, block.purpose) for name, block in blocks.BLOCKS.items()},
     )
 
@@ -62,8 +64,8 @@ class AmdBackend:
             blocks.select(self.blocks)
             if self.events and not self.counters:
                 raise ValueError("events: they are counted only with `counters: true`")
-            if len(self.events) > MOST_EVENTS:
-                raise ValueError(f"events: more than the limit of {MOST_EVENTS}")
+            if len(self.events) > MAX_EVENTS:
+                raise ValueError(f"events: more than the limit of {MAX_EVENTS}")
             for name in ("rocm_path", "pause_file"):
                 if not getattr(self, name).startswith("/"):
                     raise ValueError(f"{name}: {getattr(self, name)!r} does not start with a slash")

@@ -67,6 +67,7 @@ class FirmwareTable:
         # The lanes and the speed of the link to the slot.
         self.link: tuple[int, float] | None = None
         self.has_replays = False
+        self.is_of_apu = False
         self.memory_busy: float | None = None
 
     def read(self, hotspot_limit: float | None) -> Iterator[Reading]:
@@ -82,6 +83,8 @@ class FirmwareTable:
             )
             return
         now = time.monotonic()
+        # Formats 2 and 3 are those of APUs (`kgd_pp_interface.h`). An MI300A has format 1.
+        self.is_of_apu = table.version >= (2, 0)
         yield from self._sensors(table)
         for stack, degrees in enumerate(table.fields.get("temperature_hbm", ()) if self._extras else ()):
             yield m.EXTRA(degrees or None, f"hbm{stack}")

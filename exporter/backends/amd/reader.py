@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
+from exporter.backends.amd import families as amd
 from exporter.backends.amd import kfd
 from exporter.backends.amd.firmware import FirmwareTable
 from exporter.backends.amd.sampler import Sampler
@@ -14,8 +15,8 @@ from exporter.linux import hwmon, pci
 from exporter.linux.files import Files, parse_count
 from exporter.model import catalogue as m
 from exporter.model.device import Device, DeviceError, Resting
-from exporter.model.metric import Reading, known
-from exporter.seldom import Seldom
+from exporter.model.metric import Reading, known, whole_sum
+from exporter.model.slow_readings import SlowReadings
 
 SENSORS = {
     "edge": "chip",
@@ -27,9 +28,9 @@ SENSORS = {
     "vddnb": "soc",
     "vddboard": "board",
 }
-MEMORY_USE = {"mem_info_vram_used": m.MEMORY_USED, "mem_info_gtt_used": m.GTT_USED}
+MEMORY_USE = "mem_info_vram_used", "mem_info_gtt_used"
 # These change only when the driver binds anew.
-MEMORY_SIZES = {"mem_info_vram_total": m.MEMORY_TOTAL, "mem_info_gtt_total": m.GTT_TOTAL}
+MEMORY_SIZES = "mem_info_vram_total", "mem_info_gtt_total"
 EXTRA_TEXTS = {
     "part_number": "product_number",
     "compute_mode": "current_compute_partition",
@@ -72,7 +73,7 @@ class AmdReader:
         matches = filter(None, map(ERROR_FILE.fullmatch, self._ras))
         self._error_files = {match[1] or match[2]: match.string for match in matches}
         self._sizes: dict[str, int | None] = {}
-        self._errors = Seldom(self._replays, *([self._memory_errors] if self._ras else []))
+        self._errors = SlowReadings(self._replays, *([self._memory_errors] if self._ras else []))
         self._rest_until: float | None = None
         self._awake_until = 0.0
         self.tick = sampler.sample
@@ -86,16 +87,12 @@ class AmdReader:
         self._respect_sleep()
         busy = self._files.percent("gpu_busy_percent")
         yield m.UTILIZATION(busy)
-        for file, metric in MEMORY_USE.items():
-            yield metric(self._files.integer(file))
-        for file, metric in MEMORY_SIZES.items():
-            size = self._sizes[file] = self._sizes.get(file) or self._files.integer(file)
-            yield metric(size)
         sensors = self._sensors.read()
         values = known(*sensors)
         # Of two readings the later wins, and the firmware's table is less reliable than hwmon.
         table = list(self._table.read(values.get(HOTSPOT_LIMIT)))
         yield from table
+        yield from self._memory()
         if link := self._table.link:
             # Without the card's bridges in sight, sysfs has only the limits of the link inside the card.
             yield from self._link.readings(*link, slot_is_hidden=not self._link.slot_is_known)
@@ -114,6 +111,21 @@ class AmdReader:
         yield from self._sampler.read(busy, self._table.memory_busy if memory_busy is None else memory_busy)
         if not busy:
             self._plan_rest()
+
+    def _memory(self) -> Iterator[Reading]:
+        used: float | None
+        total: float | None
+        used, gtt_used = map(self._files.integer, MEMORY_USE)
+        for file in MEMORY_SIZES:
+            self._sizes[file] = self._sizes.get(file) or self._files.integer(file)
+        total, gtt_total = self._sizes.values()
+        yield amd.GTT_USED(gtt_used)
+        yield amd.GTT_TOTAL(gtt_total)
+        if self._table.is_of_apu:
+            # Its VRAM is only a part of system memory that was set aside, and it uses the GTT in the same way.
+            used, total = whole_sum((used, gtt_used)), whole_sum((total, gtt_total))
+        yield m.MEMORY_USED(used)
+        yield m.MEMORY_TOTAL(total)
 
     def _respect_sleep(self) -> None:
         try:

@@ -13,7 +13,8 @@ from exporter.backends.amd import blocks, ioctl
 from exporter.linux.files import Files, Node
 from exporter.model import catalogue as m
 from exporter.model.metric import Reading
-from exporter.model.problems import describe, report
+from exporter.model.problems import report
+from exporter.util.errors import describe
 
 # The generation of each AMDGPU_FAMILY_*, for kernels that tell no other way. 143 spans two generations.
 FAMILIES = {

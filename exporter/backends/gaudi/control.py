@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from exporter.linux.files import Files, Node
-from exporter.model.problems import describe, report
+from exporter.model.problems import report
+from exporter.util.errors import describe
 
 # _IOWR('d', DRM_COMMAND_BASE + HL_IOCTL_INFO, struct hl_info_args)
 REQUEST = 0xC0186440

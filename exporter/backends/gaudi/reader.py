@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from exporter.backends.gaudi import control
+from exporter.backends.gaudi import families as gaudi
 from exporter.linux import hwmon, pci
 from exporter.linux.files import Files
 from exporter.model import catalogue as m
 from exporter.model.device import Device, DeviceError, State
 from exporter.model.metric import Reading, scaled
-from exporter.seldom import Seldom
+from exporter.model.slow_readings import SlowReadings
 
 CLASS = "sys/class/accel"
 THROTTLE_BITS = {"power": 1, "thermal": 2}
@@ -31,7 +32,7 @@ class GaudiReader:
         # The driver does not say what a sensor measures, and no source gives the unit of its other channels.
         self._sensors = hwmon.Sensors(files, {"temp1": "temp1"}, only="temp")
         self._link = pci.Link(files)
-        self._seldom = Seldom(self._limits, self._pending_rows)
+        self._slow = SlowReadings(self._limits, self._pending_rows)
         self._size: int | None = None
         # The device plugin's id for a card is its serial number. The EEPROM's layout is not public, so every
         # word in it that is long enough becomes a name; one that several cards share matches none.
@@ -47,14 +48,14 @@ class GaudiReader:
 
     def read(self) -> Iterator[Reading]:
         status = self._require_usable()
-        yield m.GAUDI_HARD_RESETS(self._own.integer("hard_reset_cnt"))
+        yield gaudi.GAUDI_HARD_RESETS(self._own.integer("hard_reset_cnt"))
         if status == ROUTINE_RESET:
             return
         yield from self._sensors.read()
         yield from self._link.read()
         yield m.CLOCK(scaled(self._own.integer("clk_cur_freq_mhz"), 1_000_000), "core")
         with self._control.opened():
-            readings = [*self._ask(), *self._seldom.read()]
+            readings = [*self._ask(), *self._slow.read()]
         yield from readings
 
     def _require_usable(self) -> str:
@@ -89,7 +90,7 @@ class GaudiReader:
         yield m.CLOCK_MAX(scaled(self._own.integer("clk_max_freq_mhz") or None, 1_000_000), "core")
 
     def _pending_rows(self) -> Iterator[Reading]:
-        yield m.GAUDI_PENDING_ROWS(self._control.number(control.PENDING_ROWS))
+        yield gaudi.GAUDI_PENDING_ROWS(self._control.number(control.PENDING_ROWS))
 
 
 def _name(root: Files, address: str) -> str:

@@ -14,8 +14,9 @@ from exporter.linux.files import Files, Node
 from exporter.model import catalogue as m
 from exporter.model.device import Device, DeviceError
 from exporter.model.metric import Reading, scaled
-from exporter.model.problems import describe, report
-from exporter.vendor import Vendor
+from exporter.model.problems import report
+from exporter.model.vendor import Vendor
+from exporter.util.errors import describe
 
 SENSORS = {"pkg": "chip", "vram": "memory"}
 # Each tile of a Data Center GPU Max has a hwmon device too, whose energy is a part of the card's.

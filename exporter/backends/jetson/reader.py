@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from exporter.linux import meminfo
+from exporter.backends.jetson import families as jetson
+from exporter.linux import host
 from exporter.linux.files import Files
 from exporter.model import catalogue as m
 from exporter.model.device import Device
 from exporter.model.metric import Reading, scaled
-from exporter.model.problems import Collector
+from exporter.model.problems import ProblemCollector
 
 TREE, THERMAL, HWMON = "sys/firmware/devicetree/base", "sys/class/thermal", "sys/class/hwmon"
 # By part number, as jetson-stats 7.2 has them. The tree's own `model` names the carrier board.
@@ -78,11 +79,11 @@ class JetsonReader:
         yield m.UTILIZATION(scaled(self._devfreq.integer("device/load"), 1, 1000))
         yield m.CLOCK(self._devfreq.integer("cur_freq"), "core")
         yield m.CLOCK_MAX(self._devfreq.integer("max_freq"), "core")
-        total, available = meminfo.total_and_available(self._root)
+        total, available = host.memory(self._root)
         if total and available is not None:
             yield from (m.MEMORY_SHARED(1), m.MEMORY_TOTAL(total), m.MEMORY_USED(total - available))
         # Other zones without power give an error, which is no fault.
-        with Collector():
+        with ProblemCollector():
             heat = {name: zone.integer("temp") for name, zone in self._zones.items()}
         yield from (m.TEMPERATURE(scaled(t, 1, 1000), name) for name, t in heat.items() if t != POWERED_OFF)
         yield from self._limits
@@ -94,7 +95,9 @@ class JetsonReader:
         if tachometer := self._monitors.get("pwm_tach"):
             yield m.FAN_SPEED(tachometer.integer("rpm"), "1")
         if alarms := self._monitors.get("soctherm_oc"):
-            yield from (m.JETSON_OVERCURRENT(alarms.integer(f"oc{n}_event_cnt"), f"oc{n}") for n in (1, 2, 3))
+            yield from (
+                jetson.JETSON_OVERCURRENT(alarms.integer(f"oc{n}_event_cnt"), f"oc{n}") for n in (1, 2, 3)
+            )
 
     def _power(self) -> Iterator[Reading]:
         microwatts = {}
@@ -124,5 +127,6 @@ def _model(root: Files) -> str:
     board, compatible = root.text(f"{TREE}/model") or "Jetson", root.text(f"{TREE}/compatible") or ""
     for number, module in MODULES.items():
         if number in compatible:
-            return f"Jetson {module}{' Super' * ('super' in f'{board} {compatible}'.lower())}"
+            is_super = "super" in f"{board} {compatible}".lower()
+            return f"Jetson {module} Super" if is_super else f"Jetson {module}"
     return board

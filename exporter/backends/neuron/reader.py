@@ -9,12 +9,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from exporter.backends.neuron import families as neuron
 from exporter.linux.files import Files
 from exporter.model import catalogue as m
 from exporter.model.device import Device, DeviceError, State
 from exporter.model.metric import Metric, Reading, scaled, whole_sum
 from exporter.model.problems import report
-from exporter.seldom import Seldom
+from exporter.model.slow_readings import SlowReadings
 
 # The driver does not give the size. These are from the same pages as the ceilings.
 MEMORY_GIB = {"Inferentia": 8, "Inferentia2": 32, "Trainium1": 32, "Trainium2": 96, "Trainium3": 144}
@@ -23,7 +24,7 @@ LIVE_FROM = (2, 30)
 # Time in use is in picoseconds, by the reference of AWS's Neuron Observer, which reads the same file.
 PER_SECOND = 1e12
 # From 8 cores on, a setting that the driver does not show decides how Kubernetes numbers them.
-MOST_NUMBERED_CORES = 4
+MAX_NUMBERED_CORES = 4
 UNCORRECTED = {
     "memory": "mem_ecc_uncorrected",
     "repairable": "mem_ecc_repairable_uncorrected",
@@ -48,12 +49,12 @@ class NeuronReader:
         # By core: its counter, when that was read, and busy seconds that have yet to be shown.
         self._time: dict[str, tuple[int, float, float]] = {}
         self._power_changed = "", 0.0
-        self._seldom = Seldom(
+        self._slow = SlowReadings(
             self._errors,
-            partial(self._by_folder, m.NEURON_EXECUTIONS, "status"),
-            partial(self._by_folder, m.NEURON_MEMORY, "memory_usage/device_mem"),
+            partial(self._by_folder, neuron.NEURON_EXECUTIONS, "status"),
+            partial(self._by_folder, neuron.NEURON_MEMORY, "memory_usage/device_mem"),
         )
-        numbered = self._cores if len(folders) <= MOST_NUMBERED_CORES else ()
+        numbered = self._cores if len(folders) <= MAX_NUMBERED_CORES else ()
         self.device = replace(
             found,
             model=files.text("info/architecture/device_name") or "",
@@ -71,9 +72,9 @@ class NeuronReader:
         if used is not None:
             yield m.MEMORY_TOTAL(scaled(MEMORY_GIB.get(self.device.model), 1 << 30))
         yield m.FLOP(self._of_all_cores("other_info/flop_count"), "any")
-        yield m.NEURON_POWER(self._power())
+        yield neuron.NEURON_POWER(self._power())
         yield from self._unhealthy()
-        yield from self._seldom.read()
+        yield from self._slow.read()
         if not self._live:
             message = f"driver {self.device.driver_version} counts work only when a process ends, so utilization is absent"
             report("neuron", message, "Install aws-neuronx-dkms 2.30 or later.")
@@ -107,13 +108,13 @@ class NeuronReader:
         hardware = self._files / "stats/hardware"
         present = hardware.names()
         counts = {kind: hardware.integer(file) for kind, file in UNCORRECTED.items() if file in present}
-        yield from (m.NEURON_UNCORRECTED(count, kind) for kind, count in counts.items())
+        yield from (neuron.NEURON_UNCORRECTED(count, kind) for kind, count in counts.items())
         yield m.ECC_ERRORS(whole_sum(counts.values()), "uncorrected")
         yield m.ECC_ERRORS(
             whole_sum(map(hardware.integer, ("mem_ecc_corrected", "sram_ecc_corrected"))), "corrected"
         )
         # The driver counts each failure on every core.
-        yield m.NEURON_FAILED_RESETS(
+        yield neuron.NEURON_FAILED_RESETS(
             next(iter(self._cores.values())).integer("other_info/reset_fail_count/total")
         )
 
@@ -124,9 +125,9 @@ class NeuronReader:
         named = set(re.findall(r"\w+", data.decode(errors="replace")))
         # Corrected errors alone put a memory on the list.
         if memories := named & {"hbm", "sram"}:
-            self._seldom.expire()
+            self._slow.expire()
         named = {name if name in self._components else "other" for name in named - memories}
-        yield from (m.NEURON_UNHEALTHY(int(name in named), name) for name in self._components)
+        yield from (neuron.NEURON_UNHEALTHY(int(name in named), name) for name in self._components)
 
     def _power(self) -> float | None:
         """The file holds a status, a time, and the last minute's least, most and mean percentage."""

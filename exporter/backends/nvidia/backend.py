@@ -9,13 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from exporter.backends.nvidia.ceilings import CEILINGS
-from exporter.backends.nvidia.rules import RULES
+from exporter.backends.nvidia.families import GRAPHICS_ACTIVE
+from exporter.backends.nvidia.rules import PROCESS_IN_XID, RULES
 from exporter.backends.protocol import Reader
 from exporter.linux import pci
 from exporter.linux.files import Files
 from exporter.linux.recording import OWN_FOLDER
 from exporter.model.device import Device, DeviceError, State
-from exporter.vendor import Vendor
+from exporter.model.vendor import Vendor
 
 if TYPE_CHECKING:
     from exporter.backends.nvidia.library import Library
@@ -34,6 +35,7 @@ class NvidiaBackend:
         display_name="NVIDIA",
         ceilings=CEILINGS,
         rules=RULES,
+        busy_ratios=(GRAPHICS_ACTIVE,),
         resources=r"nvidia\.com/(gpu|mig-).*|gpu\.nvidia\.com",
         id_forms=(
             # A time-sliced replica on GKE.
@@ -43,6 +45,7 @@ class NvidiaBackend:
         ),
         partition_variable="NVIDIA_VISIBLE_DEVICES",
         lists_processes=True,
+        process_in_log=PROCESS_IN_XID,
         identifying_text={"answers.json": r'(?:UUID": "(?:[A-Z]+-)?|Serial": ")([^"]+)'},
     )
     _library: Library

@@ -1,6 +1,6 @@
 """The data sheet figures of NVIDIA's models."""
 
-from exporter.vendor import Peaks
+from exporter.model.vendor import Peaks
 
 SOURCE = (
     "Stas Bekman, Machine Learning Engineering (CC BY-SA 4.0), compute/accelerator at 744d01e, which "

@@ -12,7 +12,7 @@ from exporter.backends.nvidia.calls import Calls
 from exporter.backends.nvidia.fields import Field, Fields
 from exporter.model import catalogue as m
 from exporter.model.metric import Reading, Series, known, scaled
-from exporter.seldom import Seldom
+from exporter.model.slow_readings import SlowReadings
 
 FIELDS = {
     "lifetime_corrected": nvml.NVML_FI_DEV_ECC_SBE_AGG_TOTAL,
@@ -46,13 +46,13 @@ class Extras:
         self._gpu, self._wanted = gpu, wanted
         ids = FIELDS | (OLDER_FIELDS if architecture < nvml.NVML_DEVICE_ARCH_HOPPER else {})
         fields = Fields(gpu, {(ids[name], 0): Field(m.EXTRA.series(name)) for name in wanted if name in ids})
-        self._seldom = Seldom(fields.read, self._read_settings)
+        self._slow = SlowReadings(fields.read, self._read_settings)
         self._constants = list(self._read_constants())
         self._traffic: tuple[dict[Series, float], float] = {}, 0
 
     def read(self, traffic: Iterable[Reading]) -> Iterator[Reading]:
         yield from self._constants
-        yield from self._seldom.read()
+        yield from self._slow.read()
         yield from self._link_rates(traffic)
 
     def _read_settings(self) -> Iterator[Reading]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pynvml as nvml
 
 from exporter.backends.nvidia import calls
+from exporter.backends.nvidia import families as nvidia
 from exporter.backends.nvidia.library import FieldKey
 from exporter.model import catalogue as m
 from exporter.model.metric import Reading, Series
@@ -30,18 +31,18 @@ FIELDS = {
     nvml.NVML_FI_DEV_PCIE_COUNT_RX_BYTES: Field(m.PCIE_BYTES.series("rx")),
     nvml.NVML_FI_DEV_PCIE_COUNT_TX_BYTES: Field(m.PCIE_BYTES.series("tx")),
     # Its value is a code, which `Fields.read` turns into the label.
-    nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION: Field(m.RECOVERY_ACTION.series("")),
+    nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION: Field(nvidia.RECOVERY_ACTION.series("")),
 }
 ERROR_FIELDS = {
     nvml.NVML_FI_DEV_ECC_SBE_VOL_TOTAL: Field(m.ECC_ERRORS.series("corrected")),
     nvml.NVML_FI_DEV_ECC_DBE_VOL_TOTAL: Field(m.ECC_ERRORS.series("uncorrected")),
     nvml.NVML_FI_DEV_RETIRED_SBE: Field(m.RETIRED_PAGES.series("retired")),
     nvml.NVML_FI_DEV_RETIRED_DBE: Field(m.RETIRED_PAGES.series("retired")),
-    nvml.NVML_FI_DEV_RETIRED_PENDING: Field(m.RETIREMENT_PENDING.series()),
-    nvml.NVML_FI_DEV_REMAPPED_COR: Field(m.REMAPPED_ROWS.series("corrected")),
-    nvml.NVML_FI_DEV_REMAPPED_UNC: Field(m.REMAPPED_ROWS.series("uncorrected")),
-    nvml.NVML_FI_DEV_REMAPPED_PENDING: Field(m.REMAP_PENDING.series()),
-    nvml.NVML_FI_DEV_REMAPPED_FAILURE: Field(m.REMAP_FAILED.series()),
+    nvml.NVML_FI_DEV_RETIRED_PENDING: Field(nvidia.RETIREMENT_PENDING.series()),
+    nvml.NVML_FI_DEV_REMAPPED_COR: Field(nvidia.REMAPPED_ROWS.series("corrected")),
+    nvml.NVML_FI_DEV_REMAPPED_UNC: Field(nvidia.REMAPPED_ROWS.series("uncorrected")),
+    nvml.NVML_FI_DEV_REMAPPED_PENDING: Field(nvidia.REMAP_PENDING.series()),
+    nvml.NVML_FI_DEV_REMAPPED_FAILURE: Field(nvidia.REMAP_FAILED.series()),
     nvml.NVML_FI_DEV_PCIE_REPLAY_COUNTER: Field(m.PCIE_ERRORS.series("replay")),
 }
 # The ids of the software and hardware thermal times, from each version on. They changed places with the
@@ -56,7 +57,7 @@ RECOVERY_ACTIONS = dict(
 # A GPU without a memory sensor answers 0 degrees. A PCIe byte counter may have only 32 bits, and then
 # wraps unseen within a tenth of a second, so it is believed only once it has shown itself wider.
 LEAST_BELIEVED = {m.TEMPERATURE: 1, m.PCIE_BYTES: 1 << 32}
-_ACTION_CODE = m.RECOVERY_ACTION.series("")
+_ACTION_CODE = nvidia.RECOVERY_ACTION.series("")
 
 
 def of_each_poll(version: str, *, pcie: bool) -> dict[FieldKey, Field]:
@@ -118,5 +119,5 @@ class Fields:
     def read(self) -> Iterator[Reading]:
         values = self.values()
         if (code := values.pop(_ACTION_CODE, None)) is not None:
-            values[m.RECOVERY_ACTION.series(RECOVERY_ACTIONS.get(int(code), f"code_{int(code)}"))] = 1
+            values[nvidia.RECOVERY_ACTION.series(RECOVERY_ACTIONS.get(int(code), f"code_{int(code)}"))] = 1
         return map(Reading, values, values.values())

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 
 import pynvml as nvml
 
+from exporter.backends.nvidia import families as nvidia
 from exporter.backends.nvidia.calls import Calls
 from exporter.model import catalogue as m
 from exporter.model.metric import Metric, Reading
 
 PERCENTAGES: dict[int, tuple[Metric, tuple[str, ...]]] = {
-    nvml.NVML_GPM_METRIC_GRAPHICS_UTIL: (m.GRAPHICS_ACTIVE, ()),
-    nvml.NVML_GPM_METRIC_SM_UTIL: (m.SM_ACTIVE, ()),
-    nvml.NVML_GPM_METRIC_SM_OCCUPANCY: (m.SM_OCCUPANCY, ()),
+    nvml.NVML_GPM_METRIC_GRAPHICS_UTIL: (nvidia.GRAPHICS_ACTIVE, ()),
+    nvml.NVML_GPM_METRIC_SM_UTIL: (nvidia.SM_ACTIVE, ()),
+    nvml.NVML_GPM_METRIC_SM_OCCUPANCY: (nvidia.SM_OCCUPANCY, ()),
     nvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL: (m.PIPE_ACTIVE, ("tensor",)),
     nvml.NVML_GPM_METRIC_DRAM_BW_UTIL: (m.MEMORY_BANDWIDTH, ()),
     nvml.NVML_GPM_METRIC_FP64_UTIL: (m.PIPE_ACTIVE, ("fp64",)),

@@ -23,8 +23,8 @@ FIELD_VALUE = struct.Struct("=24xII8s")
 VALUE_FORMATS = {kind: struct.Struct(f"={code}").unpack_from for kind, code in enumerate("dIQQqiH")}
 # NVML refreshes its samples every 100 ms, and asks for more than that between two.
 SHORTEST_SPAN_SECONDS = 0.12
-MOST_BATCHES = 8
-MOST_EVENTS_PER_POLL = 1000
+MAX_BATCHES = 8
+MAX_EVENTS_PER_POLL = 1000
 
 
 class Handle(Protocol):
@@ -85,7 +85,7 @@ class LiveLibrary:
 class LiveHandle:
     def __init__(self, pointer: Any) -> None:
         self._pointer = pointer
-        self._batch = lru_cache(MOST_BATCHES)(lambda keys: (nvml.c_nvmlFieldValue_t * len(keys))(*keys))
+        self._batch = lru_cache(MAX_BATCHES)(lambda keys: (nvml.c_nvmlFieldValue_t * len(keys))(*keys))
         self._profilers: dict[int | None, _Profiler] = {}
         self._events: Any = None
 
@@ -126,7 +126,7 @@ class LiveHandle:
             self._events = events
         codes: list[int] = []
         try:
-            while len(codes) < MOST_EVENTS_PER_POLL:
+            while len(codes) < MAX_EVENTS_PER_POLL:
                 codes.append(nvml.nvmlEventSetWait_v2(self._events, 0).eventData)
         except nvml.NVMLError as error:
             # The XID that tells why a GPU was lost comes before the error that says that it was.

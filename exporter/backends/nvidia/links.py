@@ -6,15 +6,16 @@ from collections.abc import Iterator
 
 import pynvml as nvml
 
+from exporter.backends.nvidia import families as nvidia
 from exporter.backends.nvidia import fields, library
 from exporter.backends.nvidia.calls import UNSUPPORTED, Calls
 from exporter.backends.nvidia.fields import Field, Fields
 from exporter.backends.nvidia.library import FieldKey
 from exporter.model import catalogue as m
 from exporter.model.metric import Reading, scaled
-from exporter.seldom import Seldom
+from exporter.model.slow_readings import SlowReadings
 
-MOST_LINKS = 64
+MAX_LINKS = 64
 # As the scope of the first pair of TRAFFIC, this gives the sum over the links (nvml.h).
 ALL_LINKS = 2**32 - 1
 
@@ -72,7 +73,7 @@ class Links:
     def __init__(self, gpu: Calls, architecture: int, *, mig: bool) -> None:
         self._gpu = gpu
         nvlinks, c2c = (
-            range(min(int(fields.one(gpu, count) or 0), MOST_LINKS))
+            range(min(int(fields.one(gpu, count) or 0), MAX_LINKS))
             for count in (nvml.NVML_FI_DEV_NVLINK_LINK_COUNT, nvml.NVML_FI_DEV_C2C_LINK_COUNT)
         )
         traffic = self._first_supported(
@@ -85,7 +86,7 @@ class Links:
                 for ids, unit in TRAFFIC
             )
         )
-        self._traffic = Seldom(Fields(gpu, traffic).read)
+        self._traffic = SlowReadings(Fields(gpu, traffic).read)
         sums = {
             (field, ALL_LINKS): Field(m.LINK_BYTES.series(way, ""))
             for field, way in TRAFFIC[0][0].items()
@@ -107,10 +108,10 @@ class Links:
             wanted[nvml.NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON, 0] = Field(m.LINK_CAPACITY.series(), 10**6)
         wanted |= _states(nvml.NVML_FI_DEV_C2C_LINK_GET_STATUS, "c2c", c2c) | _errors(C2C_ERRORS, "c2c", c2c)
         if c2c:
-            wanted[nvml.NVML_FI_DEV_C2C_LINK_GET_MAX_BW, 0] = Field(m.C2C_CAPACITY.series(), 10**6)
+            wanted[nvml.NVML_FI_DEV_C2C_LINK_GET_MAX_BW, 0] = Field(nvidia.C2C_CAPACITY.series(), 10**6)
         self._fields = Fields(gpu, wanted)
         self._expected = [
-            field.series for field in wanted.values() if field.series.metric is m.EACH_LINK_ERRORS
+            field.series for field in wanted.values() if field.series.metric is nvidia.EACH_LINK_ERRORS
         ]
         self._counted: set[object] = set()
         self._has_speed = (
@@ -140,7 +141,7 @@ class Links:
         for series, value in values.items():
             if series.metric is m.LINK_UP:
                 yield Reading(series, int(value in WORKING_STATES))
-            elif series.metric is m.EACH_LINK_ERRORS:
+            elif series.metric is nvidia.EACH_LINK_ERRORS:
                 totals[series.labels[1]] = totals.get(series.labels[1], 0) + value
                 self._counted.add(series)
                 # Eight GPUs would otherwise have up to 1,600 series of zeros.
@@ -164,9 +165,9 @@ class Links:
         if not (info and (state := FABRIC_STATES.get(info.state))):
             return
         # The status means something only once the probe has completed.
-        yield m.FABRIC_STATE(1, "failed" if state == "completed" and info.status else state)
+        yield nvidia.FABRIC_STATE(1, "failed" if state == "completed" and info.status else state)
         for kind, shift in FABRIC_FAULTS.items():
-            yield m.FABRIC_FAULT({1: 1, 2: 0}.get(getattr(info, "healthMask", 0) >> shift & 3), kind)
+            yield nvidia.FABRIC_FAULT({1: 1, 2: 0}.get(getattr(info, "healthMask", 0) >> shift & 3), kind)
 
 
 def _states(field: int, name: str, links: range) -> Wanted:
@@ -175,7 +176,7 @@ def _states(field: int, name: str, links: range) -> Wanted:
 
 def _errors(table: dict[int, str], name: str, links: range) -> Wanted:
     return {
-        (field, link): Field(m.EACH_LINK_ERRORS.series(f"{name}{link}", kind))
+        (field, link): Field(nvidia.EACH_LINK_ERRORS.series(f"{name}{link}", kind))
         for link in links
         for field, kind in table.items()
     }
@@ -183,7 +184,7 @@ def _errors(table: dict[int, str], name: str, links: range) -> Wanted:
 
 def _older_errors(links: range) -> Wanted:
     return {
-        (_older_field(name, f"L{link}"), 0): Field(m.EACH_LINK_ERRORS.series(f"nvlink{link}", kind))
+        (_older_field(name, f"L{link}"), 0): Field(nvidia.EACH_LINK_ERRORS.series(f"nvlink{link}", kind))
         for link in links[:OLDER_LINKS]
         for name, kind in OLDER_ERRORS.items()
     }

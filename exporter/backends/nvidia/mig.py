@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import pynvml as nvml
 
+from exporter.backends.nvidia import families as nvidia
 from exporter.backends.nvidia import gpm, usage
 from exporter.backends.nvidia.calls import Calls
 from exporter.model import catalogue as m
@@ -84,7 +85,7 @@ class _Instance:
         for reading in gpm.read(self._gpu, self._number) if self._has_gpm else ():
             yield reading
             # NVML has no utilization under MIG, and this is the same quantity.
-            if reading.series.metric is m.GRAPHICS_ACTIVE:
+            if reading.series.metric is nvidia.GRAPHICS_ACTIVE:
                 yield m.UTILIZATION(reading.value, partition=self._id)
         for processes in self._processes:
             yield from processes.read()

@@ -10,6 +10,7 @@ import pynvml as nvml
 from msgspec.structs import replace
 
 from exporter.backends.nvidia import calls, fields, gpm, limits, usage
+from exporter.backends.nvidia import families as nvidia
 from exporter.backends.nvidia.ceilings import VIRTUAL_MODEL
 from exporter.backends.nvidia.library import Handle
 from exporter.backends.nvidia.links import Links
@@ -21,7 +22,7 @@ from exporter.linux.recording import RecordingFiles
 from exporter.model import catalogue as m
 from exporter.model.device import Device
 from exporter.model.metric import Reading, known, scaled
-from exporter.seldom import Seldom
+from exporter.model.slow_readings import SlowReadings
 
 ARCHITECTURES = {
     value: name.removeprefix("NVML_DEVICE_ARCH_").lower()
@@ -99,9 +100,9 @@ class NvidiaReader:
         pcie = not self._integrated
         self._fields = fields.Fields(ask, fields.of_each_poll(self._version, pcie=pcie))
         errors = fields.Fields(ask, fields.keyed(fields.ERROR_FIELDS, pcie=pcie))
-        self._errors = Seldom(errors.read, self._links.states_and_errors, self._links.fabric)
-        self._power_limit = Seldom(self._read_power_limit)
-        self._pcie = Seldom(*([self._read_pcie] if pcie else []))
+        self._errors = SlowReadings(errors.read, self._links.states_and_errors, self._links.fabric)
+        self._power_limit = SlowReadings(self._read_power_limit)
+        self._pcie = SlowReadings(*([self._read_pcie] if pcie else []))
         self._extras = None
         if self._wanted_extras:
             from exporter.backends.nvidia.extras import Extras
@@ -126,8 +127,8 @@ class NvidiaReader:
         pci.require_awake(self._files)
         # First, so that the XID that tells why a GPU was lost is counted.
         for code in self._new_xids():
-            yield m.XID_ERRORS.add(1, str(code))
-            yield m.LAST_XID(code)
+            yield nvidia.XID_ERRORS.add(1, str(code))
+            yield nvidia.LAST_XID(code)
             self._errors.expire()
         if self._mig_is_on() != self._mig_on:
             self._mig_on = not self._mig_on
@@ -192,7 +193,7 @@ class NvidiaReader:
         if degrees is None:
             degrees = ask(nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU)
         yield m.TEMPERATURE(degrees, "chip")
-        yield m.TEMPERATURE_MARGIN(ask(nvml.nvmlDeviceGetMarginTemperature))
+        yield nvidia.TEMPERATURE_MARGIN(ask(nvml.nvmlDeviceGetMarginTemperature))
         yield m.POWER(scaled(ask(nvml.nvmlDeviceGetPowerUsage), 1, 1000))
         for clock, domain in limits.CLOCKS.items():
             yield m.CLOCK(scaled(ask(nvml.nvmlDeviceGetClockInfo, clock), 1_000_000), domain)

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from exporter.backends.nvidia import families as nvidia
 from exporter.model import catalogue as m
 from exporter.model import common_rules as common
 from exporter.model.common_rules import DCGM, LOOK_AT_LINKS, OWN
@@ -14,10 +15,12 @@ RESET_XIDS = (46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 15
 # RESTART_BM and RESTART_VM.
 REBOOT_XIDS = (79, 151)
 XID_LINE = r"NVRM: Xid \((?:PCI:)?(?P<device>[0-9a-fA-F]+:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})[^)]*\): "
+# A process chooses its own name, of up to 15 bytes, which may hold commas. The log spells an odd byte as \xNN.
+PROCESS_IN_XID = r"\bpid=[^,]*(?:, name=(?:\\x..|.){0,15})?(?:, |$)"
 DRIVER_LOADED = "NVRM: loading NVIDIA UNIX"
 # What to do about 144 to 150 depends on a sub-code that NVML does not pass on. The log's line has the severity.
-FATAL_LINK_XID = Logged(XID_LINE + r"(?:14[4-9]|150), (?:pid=[^,]*, name=[^,]*, )?\S+ +Fatal ", DRIVER_LOADED)
-NOTHING_TO_RECOVER = Reads(m.RECOVERY_ACTION, "none", ("none",))
+FATAL_LINK_XID = Logged(XID_LINE + r"(?:14[4-9]|150), (?:pid=.*, )?\S+ +Fatal ", DRIVER_LOADED)
+NOTHING_TO_RECOVER = Reads(nvidia.RECOVERY_ACTION, "none", ("none",))
 # These take NVLink bridges, of which any number may be fitted.
 BRIDGED = r"PCIe|H\d+ NVL|RTX|Quadro|TITAN|\bA[34]0\b"
 RESET = "Stop the jobs and the exporter, which holds the GPU open, and run nvidia-smi --gpu-reset."
@@ -27,7 +30,7 @@ ASKS = "the driver asks for the recovery action {label}"
 def _xids(*codes: int) -> tuple[Occurs, Logged]:
     labels = tuple(map(str, codes))
     return (
-        Occurs(m.XID_ERRORS, "the driver reported XID {label}", labels),
+        Occurs(nvidia.XID_ERRORS, "the driver reported XID {label}", labels),
         Logged(f"{XID_LINE}(?:{'|'.join(labels)}),", DRIVER_LOADED),
     )
 
@@ -40,16 +43,16 @@ def _listed(codes: tuple[int, ...]) -> str:
 RULES = (
     Rule(
         name="reset_required", level="failed", action="reset", source=DCGM, advice=RESET,
-        when=(Reads(m.RECOVERY_ACTION, ASKS, ("gpu_reset", "drain_and_reset", "bus_reset")),
+        when=(Reads(nvidia.RECOVERY_ACTION, ASKS, ("gpu_reset", "drain_and_reset", "bus_reset")),
               InState("error", "requires re")),
         meaning="The driver's recovery action is a reset, or NVML answers only that one is needed."),
     Rule(
         name="reboot_required", level="failed", action="reboot", source=DCGM, advice="Reboot the node.",
-        when=(Reads(m.RECOVERY_ACTION, ASKS, ("node_reboot", "system_reboot")),),
+        when=(Reads(nvidia.RECOVERY_ACTION, ASKS, ("node_reboot", "system_reboot")),),
         meaning="The driver's recovery action is a reboot."),
     Rule(
         name="peer_recovery", level="degraded", action="drain", source=DCGM,
-        when=(Reads(m.RECOVERY_ACTION, ASKS, ("drain_p2p", "recover_imex_domain")),),
+        when=(Reads(nvidia.RECOVERY_ACTION, ASKS, ("drain_p2p", "recover_imex_domain")),),
         meaning="The driver asks for traffic between GPUs to stop, or for the IMEX domain to be recovered.",
         advice="End the jobs that use several GPUs. The driver then says whether a reset is needed."),
     Rule(
@@ -67,12 +70,12 @@ RULES = (
         advice="For 54, check the card's power cables. For 92, test its memory if it comes back."),
     Rule(
         name="row_remap_failed", level="failed", action="replace", source=DCGM,
-        when=(Reads(m.REMAP_FAILED, "a bad row of its memory could not be replaced by a spare"),),
+        when=(Reads(nvidia.REMAP_FAILED, "a bad row of its memory could not be replaced by a spare"),),
         meaning="A bad memory row could not be remapped.", advice="Replace the GPU. A reset does not mend this."),
     Rule(
         name="repair_pending", level="degraded", action="reset", source=DCGM, advice=RESET,
-        when=(Reads(m.REMAP_PENDING, "a bad row of its memory waits for a reset to be replaced"),
-              Reads(m.RETIREMENT_PENDING, "a bad page of its memory waits for a reset to be retired")),
+        when=(Reads(nvidia.REMAP_PENDING, "a bad row of its memory waits for a reset to be replaced"),
+              Reads(nvidia.RETIREMENT_PENDING, "a bad page of its memory waits for a reset to be retired")),
         meaning="A row remap or a page retirement is pending."),
     Rule(
         name="retired_pages", level="failed", action="replace", source=DCGM,
@@ -80,14 +83,14 @@ RULES = (
         meaning="63 or more memory pages are retired.", advice="Replace the GPU."),
     Rule(
         name="fabric_down", level="failed", action="restart_fabric", wait=30, boot_grace=300,
-        when=(Reads(m.FABRIC_STATE, "its NVLink fabric's state is {label}", ("not_started", "in_progress", "failed")),
-              Reads(m.FABRIC_FAULT, "its NVLink fabric reports {label}", ("route_unhealthy",))),
+        when=(Reads(nvidia.FABRIC_STATE, "its NVLink fabric's state is {label}", ("not_started", "in_progress", "failed")),
+              Reads(nvidia.FABRIC_FAULT, "its NVLink fabric reports {label}", ("route_unhealthy",))),
         source=f"{DCGM}. The grace is this project's choice",
         meaning="The NVLink fabric is not up, or has an unhealthy route. Until 5 minutes after boot the GPU is `unknown`.",
         advice="Restart nvidia-fabricmanager, whose version must equal the driver's, and read its log."),
     Rule(
         name="fabric_degraded", level="degraded", action="watch", wait=30, source=f"{DCGM}, which fails the GPU",
-        when=(Reads(m.FABRIC_FAULT, "its NVLink fabric reports {label}",
+        when=(Reads(nvidia.FABRIC_FAULT, "its NVLink fabric reports {label}",
                     ("degraded_bandwidth", "route_recovery", "access_timeout_recovery")),),
         meaning="The fabric has lost bandwidth, or is recovering.", advice="Read the fabric manager's log."),
     Rule(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import pynvml as nvml
 
 from exporter.backends.nvidia.calls import Calls
-from exporter.linux import meminfo
+from exporter.linux import host
 from exporter.linux.files import Files
 from exporter.model import catalogue as m
 from exporter.model.metric import Reading
@@ -36,7 +36,7 @@ def shares_host_memory(calls: Calls) -> bool:
 
 
 def host_memory(root: Files) -> Iterator[Reading]:
-    total, available = meminfo.total_and_available(root)
+    total, available = host.memory(root)
     yield m.MEMORY_SHARED(1)
     yield m.MEMORY_TOTAL(total)
     yield m.MEMORY_USED(total - available if total and available is not None else None)

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from exporter import rpc
-from exporter.config.schema import split_address
+from exporter.backends.tpu import families as tpu
 from exporter.linux import pci
 from exporter.linux.files import Files
 from exporter.linux.recording import OWN_FOLDER, VERSION_FILE, RecordingFiles
 from exporter.model import catalogue as m
 from exporter.model.device import Device
 from exporter.model.metric import Reading
-from exporter.model.problems import describe, report
+from exporter.model.problems import report
+from exporter.util import rpc
+from exporter.util.address import split_address
+from exporter.util.errors import describe
 
 METHOD = "/tpu.monitoring.runtime.RuntimeMetricService/GetRuntimeMetric"
 # The fields that are used, of tpu-info's `tpu_metric_service.proto`.
@@ -95,7 +97,7 @@ class TpuReader:
 
     def read(self) -> Iterator[Reading]:
         own = {name: chips[int(self.device.index)] for name, chips in self._runtime.figures.items()}
-        yield m.TPU_RUNTIME_UP(int(self._runtime.answered))
+        yield tpu.TPU_RUNTIME_UP(int(self._runtime.answered))
         yield from self._link.errors()
         for name, metric in ((TOTAL, m.MEMORY_TOTAL), (USED, m.MEMORY_USED)):
             yield metric(sum(own[name]) if name in own else None)

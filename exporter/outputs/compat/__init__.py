@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec.structs import replace
 
 if TYPE_CHECKING:
+    from exporter.backends.registry import BackendSpec
+    from exporter.config.loader import Config
     from exporter.config.schema import Settings
     from exporter.model.snapshot import DeviceView
     from exporter.outputs.exposition import Scope
-
-Name = Literal["amd", "dcgm", "furiosa"]
 
 
 class Names(Protocol):
@@ -31,3 +33,14 @@ def module(name: str) -> Any:
 def chosen(settings: Settings) -> Iterable[Names]:
     """A module is imported only when it is asked for."""
     return [module(name).Names(settings) for name in dict.fromkeys(settings.compat)]
+
+
+def backends_with_extras(config: Config) -> list[BackendSpec]:
+    """The configured backends, each told what else it must read for the other exporters' series."""
+    extras = {names.vendor: list(names.extras) for names in chosen(config.settings) if names.extras}
+    return [
+        replace(spec, options=spec.options | {"extras": extras[spec.name]})
+        if spec.name in extras and spec.is_built_in
+        else spec
+        for spec in config.backends
+    ]

@@ -8,6 +8,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
+from exporter.backends.amd import families as amd
 from exporter.config.schema import Settings
 from exporter.model import catalogue as m
 from exporter.model.metric import Metric, Series, Values
@@ -44,7 +45,8 @@ INSTEAD = dict.fromkeys((f"gpu_prof_total_{bits}_ops" for bits in (16, 32, 64)),
 
 def _field(name: str, ours: Series, unit: str = "", help: str = "", **labels: object) -> Alias:
     """The original publishes every field as a gauge."""
-    theirs = Metric(name, (help or ours.metric.help) + f" In {unit}." * bool(unit), *labels)
+    help = help or ours.metric.help
+    theirs = Metric(name, f"{help} In {unit}." if unit else help, *labels)
     return Alias(theirs.series(*map(str, labels.values())), ours, UNITS.get(unit, (1, 1)))
 
 
@@ -75,7 +77,7 @@ TABLE = (
     _field("gpu_clock", m.CLOCK.series("core"), "MHz", clock_type="system", clock_index=0),
     _field("gpu_clock", m.CLOCK.series("memory"), "MHz", clock_type="memory", clock_index=8),
     *_memory("vram", m.MEMORY_TOTAL, m.MEMORY_USED),
-    *_memory("gtt", m.GTT_TOTAL, m.GTT_USED),
+    *_memory("gtt", amd.GTT_TOTAL, amd.GTT_USED),
     _field("gpu_vram_max_bandwidth", m.PEAK_BANDWIDTH.series(), "GB/s"),
     _field("pcie_speed", m.PCIE_SPEED.series(), "GT/s"),
     _field("pcie_max_speed", m.PCIE_MAX_SPEED.series(), "GT/s"),
@@ -89,8 +91,8 @@ TABLE = (
       for block in ECC_BLOCKS.split() for name, kind in ECC_TYPES.items()),
     _field("gpu_prof_tensor_active_percent", m.PIPE_ACTIVE.series("matrix"), "percent"),
     _field("gpu_prof_sm_active", m.PIPE_ACTIVE.series("vector"), "percent"),
-    _field("gpu_prof_occupancy_percent", m.WAVE_OCCUPANCY.series(), "percent"),
-    _field("gpu_prof_occupancy_per_cu", m.WAVE_OCCUPANCY.series(), "waves of the 32 that fit"),
+    _field("gpu_prof_occupancy_percent", amd.WAVE_OCCUPANCY.series(), "percent"),
+    _field("gpu_prof_occupancy_per_cu", amd.WAVE_OCCUPANCY.series(), "waves of the 32 that fit"),
     *(_field(f"gpu_prof_{name}", m.BLOCK_EVENT_VALUE.series("", event)) for name, event in EVENTS.items()),
 )
 # fmt: on

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from exporter.backends.nvidia import families as nvidia
 from exporter.config.schema import Settings
 from exporter.model import catalogue as m
 from exporter.model.metric import Metric, Series, Values
@@ -38,7 +39,7 @@ _USED, _TOTAL, _RESERVED = m.MEMORY_USED.series(), m.MEMORY_TOTAL.series(), m.ME
 def _field(
     name: str, ours: Metric, *labels: str, unit: str = "", help: str = "", counter: bool = False
 ) -> Alias:
-    help = (help or ours.help) + f" In {unit}." * bool(unit)
+    help = (help or ours.help) + (f" In {unit}." if unit else "")
     theirs = Metric(f"DCGM_FI_{name}", help, counter=counter or ours.counter)
     return Alias(theirs.series(), ours.series(*labels), UNITS.get(unit, (1, 1)))
 
@@ -48,7 +49,7 @@ def _extra(name: str, extra: str, help: str, unit: str = "", *, counter: bool = 
 
 
 # fmt: off
-_XID = _field("DEV_XID_ERRORS", m.LAST_XID)
+_XID = _field("DEV_XID_ERRORS", nvidia.LAST_XID)
 TABLE = (
     _field("DEV_SM_CLOCK", m.CLOCK, "core", unit="MHz"),
     _field("DEV_MEM_CLOCK", m.CLOCK, "memory", unit="MHz"),
@@ -95,11 +96,11 @@ TABLE = (
     _extra("DEV_ECC_DBE_AGG_TOTAL", "lifetime_uncorrected", "Uncorrected ECC errors in the GPU's life.", counter=True),
     _extra("DEV_RETIRED_SBE", "retired_corrected", "Pages retired after corrected errors.", counter=True),
     _extra("DEV_RETIRED_DBE", "retired_uncorrected", "Pages retired after uncorrected errors.", counter=True),
-    _field("DEV_RETIRED_PENDING", m.RETIREMENT_PENDING),
-    _field("DEV_CORRECTABLE_REMAPPED_ROWS", m.REMAPPED_ROWS, "corrected", counter=True),
-    _field("DEV_UNCORRECTABLE_REMAPPED_ROWS", m.REMAPPED_ROWS, "uncorrected", counter=True),
-    _field("DEV_ROW_REMAP_PENDING", m.REMAP_PENDING),
-    _field("DEV_ROW_REMAP_FAILURE", m.REMAP_FAILED),
+    _field("DEV_RETIRED_PENDING", nvidia.RETIREMENT_PENDING),
+    _field("DEV_CORRECTABLE_REMAPPED_ROWS", nvidia.REMAPPED_ROWS, "corrected", counter=True),
+    _field("DEV_UNCORRECTABLE_REMAPPED_ROWS", nvidia.REMAPPED_ROWS, "uncorrected", counter=True),
+    _field("DEV_ROW_REMAP_PENDING", nvidia.REMAP_PENDING),
+    _field("DEV_ROW_REMAP_FAILURE", nvidia.REMAP_FAILED),
     replace(_field("DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL", m.LINK_ERRORS, "crc"), minus=(m.EXTRA.series("data_crc"),)),
     _extra("DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL", "data_crc", "CRC errors in the links' data.", counter=True),
     _field("DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL", m.LINK_ERRORS, "replay"),
@@ -107,9 +108,9 @@ TABLE = (
     _extra("DEV_NVLINK_BANDWIDTH_TOTAL", "link_rate", "Traffic on all NVLinks, in both directions.", "1,000 KiB/s"),
     _extra("DEV_NVLINK_BANDWIDTH_L0", "link_rate_nvlink0", "Traffic on the first NVLink.", "1,000 KiB/s"),
     _extra("DEV_VGPU_LICENSE_STATUS", "licensed", "1 while a vGPU has its licence."),
-    _field("PROF_GR_ENGINE_ACTIVE", m.GRAPHICS_ACTIVE),
-    _field("PROF_SM_ACTIVE", m.SM_ACTIVE),
-    _field("PROF_SM_OCCUPANCY", m.SM_OCCUPANCY),
+    _field("PROF_GR_ENGINE_ACTIVE", nvidia.GRAPHICS_ACTIVE),
+    _field("PROF_SM_ACTIVE", nvidia.SM_ACTIVE),
+    _field("PROF_SM_OCCUPANCY", nvidia.SM_OCCUPANCY),
     *(_field(f"PROF_PIPE_{pipe.upper()}_ACTIVE", m.PIPE_ACTIVE, pipe) for pipe in ("tensor", "fp64", "fp32", "fp16")),
     _field("PROF_DRAM_ACTIVE", m.MEMORY_BANDWIDTH),
     _field("PROF_PCIE_TX_BYTES", m.PCIE_THROUGHPUT, "tx"),
@@ -136,7 +137,7 @@ OLD_NAMES = {
 }
 # What dcgm-exporter works out for itself, and what says the same here.
 INSTEAD = {
-    "DCGM_EXP_XID_ERRORS_COUNT": m.XID_ERRORS, "DCGM_EXP_CLOCK_EVENTS_COUNT": m.THROTTLED_SECONDS,
+    "DCGM_EXP_XID_ERRORS_COUNT": nvidia.XID_ERRORS, "DCGM_EXP_CLOCK_EVENTS_COUNT": m.THROTTLED_SECONDS,
     "DCGM_EXP_GPU_HEALTH_STATUS": m.DEVICE_HEALTH, "DCGM_EXP_P2P_STATUS": m.LINK_UP,
 }
 # The codes are those of dcgm-exporter's `xid_errors.go` at d5e5f51. The words are ours.

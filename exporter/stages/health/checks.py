@@ -18,27 +18,27 @@ from exporter.model.snapshot import DeviceView, Snapshot
 
 BUSY = 0.5
 # For a link whose limits are not known: 16 lanes of Gen 6, the most that DCGM's table has.
-MOST_PCIE_BITS = 16 * 64e9
+MAX_PCIE_BITS = 16 * 64e9
 _UTILIZATION, _TRANSFER = m.UTILIZATION.series(), m.CEILING_USED.series("transfer")
 _POWER, _POWER_LIMIT = m.POWER.series(), m.POWER_LIMIT.series()
 _LANES, _RATE = m.PCIE_MAX_WIDTH.series(), m.PCIE_MAX_SPEED.series()
 
 
-class Past(NamedTuple):
+class PastEvent(NamedTuple):
     """The evidence of an event, and its time on the monotonic clock."""
 
     evidence: str
     at: float
 
 
-class Look(Struct, gc=False):
+class Observation(Struct, gc=False):
     view: DeviceView
     snapshot: Snapshot
 
 
 # The evidence of a fault; `False` if there is none; `None` if the readings do not show which.
-Outcome = str | Past | Literal[False] | None
-Check = Callable[[Look], Outcome]
+CheckResult = str | PastEvent | Literal[False] | None
+Check = Callable[[Observation], CheckResult]
 
 
 def make(condition: rules.Condition) -> Check:
@@ -62,8 +62,8 @@ def _say(template: str, series: Series, value: float, limit: float = 0) -> str:
 
 
 def _in_state(condition: rules.InState) -> Check:
-    def check(look: Look) -> Outcome:
-        view = look.view
+    def check(observation: Observation) -> CheckResult:
+        view = observation.view
         if view.state.value != condition.state:
             return False
         return view.why if re.search(condition.saying, view.why) else False
@@ -74,9 +74,9 @@ def _in_state(condition: rules.InState) -> Check:
 def _reads(condition: rules.Reads) -> Check:
     wanted, metric, above = _series(condition.metric, condition.labels), condition.metric, condition.above
 
-    def check(look: Look) -> Outcome:
-        values = look.view.values
-        outcome: Outcome = None
+    def check(observation: Observation) -> CheckResult:
+        values = observation.view.values
+        outcome: CheckResult = None
         for series in wanted:
             value = values.get(series)
             if value is not None:
@@ -84,7 +84,7 @@ def _reads(condition: rules.Reads) -> Check:
                     return _say(condition.says, series, value)
                 outcome = False
         # Where a family names one state out of several, the others have no series.
-        if outcome is None and metric in m.ONE_OF_SEVERAL and look.view.family(metric):
+        if outcome is None and metric.names_state and observation.view.family(metric):
             return False
         return outcome
 
@@ -101,16 +101,16 @@ class _Gains:
         self._last: dict[Series, tuple[float, float]] = {}
         # The time and size of each gain in the window.
         self._gains: deque[tuple[float, float]] | None = None
-        self._event: Past | None = None
+        self._event: PastEvent | None = None
 
-    def __call__(self, look: Look) -> Outcome:
-        condition, values, now = self._condition, look.view.values, look.snapshot.at
+    def __call__(self, observation: Observation) -> CheckResult:
+        condition, values, now = self._condition, observation.view.values, observation.snapshot.at
         for series in self._wanted:
             value = values.get(series)
             if value is not None:
                 (last, seen_at), self._last[series] = self._last.get(series, (value, now)), (value, now)
                 if value > last:
-                    self._note(series, value - last, now - seen_at, look)
+                    self._note(series, value - last, now - seen_at, observation)
         if condition.above is None:
             return self._event or False
         while self._gains and self._gains[0][0] <= now - rules.WINDOW_SECONDS:
@@ -119,39 +119,39 @@ class _Gains:
             return False
         allowed, total = condition.above, sum(gain for _, gain in self._gains)
         if condition.per_pcie_bit:
-            bits = values.get(_LANES, 0) * values.get(_RATE, 0) or MOST_PCIE_BITS
+            bits = values.get(_LANES, 0) * values.get(_RATE, 0) or MAX_PCIE_BITS
             allowed = math.ceil(allowed * bits * rules.WINDOW_SECONDS)
         return _say(condition.says, self._wanted[0], round(total)) if total > allowed else False
 
-    def _note(self, series: Series, gain: float, seconds: float, look: Look) -> None:
+    def _note(self, series: Series, gain: float, seconds: float, observation: Observation) -> None:
         if self._condition.above is None:
-            self._event = Past(_say(self._condition.says, series, gain), look.view.read_at)
+            self._event = PastEvent(_say(self._condition.says, series, gain), observation.view.read_at)
             return
         self._gains = self._gains or deque()
         # After a gap that is longer than the window, only a part of the gain fell within it.
         share = rules.WINDOW_SECONDS / max(seconds, rules.WINDOW_SECONDS)
-        self._gains.append((look.snapshot.at, gain * share))
+        self._gains.append((observation.snapshot.at, gain * share))
 
 
 def _occurs(condition: rules.Occurs) -> Check:
     wanted = frozenset(_series(condition.metric, condition.labels))
 
-    def check(look: Look) -> Outcome:
-        for event in reversed(look.view.events):
+    def check(observation: Observation) -> CheckResult:
+        for event in reversed(observation.view.events):
             if event.series in wanted:
-                return Past(_say(condition.says, event.series, 1), event.at)
+                return PastEvent(_say(condition.says, event.series, 1), event.at)
         return False
 
     return check
 
 
 def _logged(condition: rules.Logged) -> Check:
-    def check(look: Look) -> Outcome:
-        device, latest = look.view.device, None
-        for line in look.snapshot.log:
+    def check(observation: Observation) -> CheckResult:
+        device, latest = observation.view.device, None
+        for line in observation.snapshot.log:
             own = device.pci_address.startswith(line.address) if line.address else device == NODE
             if line.pattern == condition.pattern and own:
-                latest = Past(f"the kernel logged: {line.text}", line.at)
+                latest = PastEvent(f"the kernel logged: {line.text}", line.at)
             elif line.pattern == condition.until and (own or not line.address):
                 latest = None
         return latest or False
@@ -164,8 +164,8 @@ def _falls_short(condition: rules.FallsShort) -> Check:
     limit_series = condition.limit and condition.limit.series(*condition.labels)
     excuses = [m.THROTTLED.series(reason) for reason in condition.excuses]
 
-    def check(look: Look) -> Outcome:
-        get = look.view.values.get
+    def check(observation: Observation) -> CheckResult:
+        get = observation.view.values.get
         value, limit = get(series), get(limit_series) if limit_series else condition.fixed_limit
         if not (value and limit):
             return None
@@ -192,10 +192,10 @@ class _LinksDown:
         self._known: list[Series] = []
         self._searched = 0, 0.0
 
-    def __call__(self, look: Look) -> Outcome:
-        view, values = look.view, look.view.values
+    def __call__(self, observation: Observation) -> CheckResult:
+        view, values = observation.view, observation.view.values
         # Searching every value at every poll would cost more than all the other rules.
-        if (searched := (len(values), look.snapshot.at // rules.WINDOW_SECONDS)) != self._searched:
+        if (searched := (len(values), observation.snapshot.at // rules.WINDOW_SECONDS)) != self._searched:
             self._searched, self._known = searched, [s for s in values if s.metric is m.LINK_UP]
         if self._known and self._were_up.issuperset(self._known) and all(map(values.get, self._known)):
             return False
@@ -204,7 +204,7 @@ class _LinksDown:
         down = [series for series in self._known if values.get(series) == 0]
         if not down:
             return False if up else None
-        alike = (other for other in look.snapshot.devices if other.device.model == view.device.model)
+        alike = (other for other in observation.snapshot.devices if other.device.model == view.device.model)
         needed = not re.search(self._optional, view.device.model, re.IGNORECASE)
         # A link to the CPU says nothing of the links to other devices, which a guest may not be given.
         kinds = {series.labels[0].rstrip("0123456789") for series in up}

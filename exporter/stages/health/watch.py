@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from exporter.model.health import Finding, Level
+from exporter.model.health import Finding, Level, moment
 from exporter.model.rules import Rule
 from exporter.stages.health import checks
-from exporter.stages.health.checks import Look, Outcome, Past
-from exporter.timing import FRESH_INTERVALS
+from exporter.stages.health.checks import CheckResult, Observation, PastEvent
+from exporter.util.timing import FRESH_INTERVALS
 
 NEVER = float("-inf")
 
 
-class Watch:
-    """`evidence` is set while the finding is in force, and `doubt` while it would be but for the boot's grace."""
+class RuleState:
+    """`evidence` is set while the finding is in force, and `unknown_reason` while it would be but for the boot's grace."""
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
-        self.evidence = self.doubt = ""
+        self.evidence = self.unknown_reason = ""
         self._checks = [checks.make(condition) for condition in rule.when]
         self._repaired = rule.repaired and checks.make(rule.repaired)
         self._was_repaired, self._repaired_at = False, NEVER
@@ -32,22 +32,22 @@ class Watch:
     def active(self) -> bool:
         return self._since is not None
 
-    def update(self, look: Look, remember: float) -> None:
-        outcome = self._outcome(look, remember)
+    def update(self, observation: Observation, remember: float) -> None:
+        outcome = self._outcome(observation, remember)
         if not outcome and self._since is None:
             return
-        snapshot, rule = look.snapshot, self.rule
+        snapshot, rule = observation.snapshot, self.rule
         now = snapshot.at
         seconds, self._looked_at = min(now - self._looked_at, FRESH_INTERVALS * snapshot.interval), now
-        was_true, self._was_true, self.doubt = self._was_true, bool(outcome), ""
-        if isinstance(outcome, Past):
+        was_true, self._was_true, self.unknown_reason = self._was_true, bool(outcome), ""
+        if isinstance(outcome, PastEvent):
             self._since = self._since or snapshot.wall_clock - (now - outcome.at)
             self.evidence = outcome.evidence if now - outcome.at >= rule.wait else ""
         elif outcome:
             self._since, self._seen_at = self._since or snapshot.wall_clock, now
-            self._held = min(self._held + seconds * was_true, rule.wait)
+            self._held = min(self._held + (seconds if was_true else 0), rule.wait)
             if now < rule.boot_grace:
-                self.doubt = f"the machine has just booted, and {outcome}"
+                self.unknown_reason = f"the machine has just booted, and {outcome}"
             elif self.evidence or self._held >= rule.wait or (was_true and snapshot.single_look):
                 self.evidence = outcome
         elif outcome is None:
@@ -55,26 +55,26 @@ class Watch:
             if now - self._seen_at >= remember:
                 self._end()
         else:
-            self._held -= seconds * (not was_true)
+            self._held -= 0 if was_true else seconds
             if self._held <= 0 or not rule.flickers:
                 self._end()
 
     def finding(self, level: Level) -> Finding:
         rule = self.rule
-        return Finding(rule.name, level, rule.action, self.evidence, rule.advice, self._since or 0)
+        return Finding(rule.name, level, rule.action, self.evidence, rule.advice, moment(self._since or 0))
 
-    def _outcome(self, look: Look, remember: float) -> Outcome:
+    def _outcome(self, observation: Observation, remember: float) -> CheckResult:
         """Every check runs, since some remember what they see."""
-        if self._repaired and (repaired := self._repaired(look)) is not None:
+        if self._repaired and (repaired := self._repaired(observation)) is not None:
             if repaired and not self._was_repaired:
-                self._repaired_at = look.view.read_at
+                self._repaired_at = observation.view.read_at
             self._was_repaired = bool(repaired)
-        result: Outcome = None
+        result: CheckResult = None
         for check in self._checks:
-            outcome = check(look)
-            if isinstance(outcome, Past):
-                reset_at = look.view.reset_at if self.rule.ends_at_reset else NEVER
-                if outcome.at < max(reset_at, self._repaired_at, look.snapshot.at - remember):
+            outcome = check(observation)
+            if isinstance(outcome, PastEvent):
+                reset_at = observation.view.reset_at if self.rule.ends_at_reset else NEVER
+                if outcome.at < max(reset_at, self._repaired_at, observation.snapshot.at - remember):
                     outcome = False
             if outcome is not None and not result:
                 result = outcome
@@ -84,10 +84,10 @@ class Watch:
         self.evidence, self._held, self._since, self._was_true = "", 0, None, False
 
 
-class Watches:
+class DeviceRules:
     """The rules of one device. Most read counters of faults, which seldom change, and run only when one does."""
 
-    def __init__(self, watches: Iterable[Watch]) -> None:
+    def __init__(self, watches: Iterable[RuleState]) -> None:
         self.all = list(watches)
         read = {
             watch: [checks.series_read(c) for c in (*watch.rule.when, watch.rule.repaired) if c]
@@ -96,23 +96,29 @@ class Watches:
         self._always = [watch for watch in self.all if None in read[watch]]
         self._on_change = [watch for watch in self.all if None not in read[watch]]
         self._series = [series for watch in self._on_change for part in read[watch] for series in part or ()]
-        # What the last look showed, if none of the rules that run on a change was active after it.
+        # What the last observation showed, if none of the rules that run on a change was active after it.
         self._quiet: object = None
-        self._skipped: Look | None = None
+        self._skipped: Observation | None = None
 
-    def update(self, look: Look, remember: float) -> list[Watch]:
+    def update(self, observation: Observation, remember: float) -> list[RuleState]:
         """Returns those that ran. The others have nothing to say."""
-        view = look.view
-        shown = list(map(view.values.get, self._series)), view.state, view.why, view.events, look.snapshot.log
+        view = observation.view
+        shown = (
+            list(map(view.values.get, self._series)),
+            view.state,
+            view.why,
+            view.events,
+            observation.snapshot.log,
+        )
         unchanged = shown == self._quiet
         if self._skipped and not unchanged:
             # A rate is measured from when a counter was last seen at its old value.
             for watch in self._on_change:
                 watch.update(self._skipped, remember)
-        self._skipped = look if unchanged else None
+        self._skipped = observation if unchanged else None
         ran = self._always if unchanged else self.all
         for watch in ran:
-            watch.update(look, remember)
+            watch.update(observation, remember)
         if not unchanged:
             self._quiet = None if any(watch.active for watch in self._on_change) else shown
         return ran

@@ -16,7 +16,7 @@ function header({ host, simulated, totals, devices }) {
   const figures = [
     totals.utilization_devices > 0 && [
       `Mean utilization${of(totals.utilization_devices)}`,
-      `${totals.utilization_is_upper_bound ? "≤ " : ""}${percent(totals.utilization_ratio)}`,
+      `${totals.utilization_is_upper_bound ? "<=" : ""}${percent(totals.utilization_ratio)}`,
     ],
     totals.power_devices > 0 && [`Power${of(totals.power_devices)}`, `${whole(totals.power_watts)} W`],
   ];
@@ -70,7 +70,7 @@ function deviceRows(device) {
       el("div.dim", [device.name || device.vendor_name, device.id].filter(Boolean).join(" · "))),
     el("td.health", el(`span.pill.state.${tone}`, words(device.status)), reason && reason !== device.status && el("div.dim", words(reason))),
     el("td.gauge.busy", { "data-name": "Utilization" },
-      el("div", known(busy) ? el("b", `${device.utilization_is_upper_bound ? "≤ " : ""}${percent(busy)}`) : dim("–")),
+      el("div", known(busy) ? el("b", `${device.utilization_is_upper_bound ? "<=" : ""}${percent(busy)}`) : dim("–")),
       history.utilization_ratio.some(known) && line(history.age_seconds, history.utilization_ratio, 1),
       bar(busy)),
     gauge("Memory", device.memory_used_bytes, device.memory_total_bytes, gib, "GiB", 0.95),

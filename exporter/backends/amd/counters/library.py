@@ -6,6 +6,7 @@ The library must be called from one thread at a time. It keeps its hold on the G
 from __future__ import annotations
 
 import ctypes as c
+import errno
 import os
 import re
 import struct
@@ -23,7 +24,10 @@ AGENT_VERSION, COUNTER_VERSION, GPU_TYPE = 1, 1, 2
 # rocprofiler_counter_record_t: its id and value, and three fields that are not used.
 RECORD = struct.Struct("=Qd24x")
 # The library only warns when it cannot have a GPU to itself, and then counts wrongly (counters/ioctl.cpp).
-NOT_LOCKED = re.compile(rb"PMC Counters may be inaccurate")
+NOT_LOCKED = re.compile(rb"[^\n]*PMC Counters may be inaccurate")
+# The partitions of a GPU share one lock. The driver answers EALREADY to its holder, and EBUSY to anyone else
+# (`profile_lock_device` in kfd_chardev.c).
+ALREADY_OURS = os.strerror(errno.EALREADY).encode()
 # Each of the library's ids is a struct of one such number, and is passed as that number is.
 Handle = c.c_uint64
 
@@ -122,6 +126,8 @@ class Rocprofiler:
         self._counter_of: dict[int, int] = {}
         self._records = c.create_string_buffer(RECORD.size * 1024)
         self._error: DeviceError | None = None
+        # Without this, ROCm from 7.2.1 takes and drops the lock at every turn, where a refusal would go unseen.
+        os.environ["ROCPROFILER_DEVICE_LOCK_AT_START"] = "1"
         name = next((name for name in NAMES if os.path.exists(f"{folder}/{name}")), NAMES[0])
         self._library, runtime = _load(f"{folder}/{name}"), _load(f"{folder}/{RUNTIME}")
         self._library.rocprofiler_get_status_string.restype = c.c_char_p
@@ -134,7 +140,7 @@ class Rocprofiler:
         with _error_output() as printed:
             self._call("force_configure", self._configure)
             status = runtime.hsa_init()
-            warned = NOT_LOCKED.search(printed())
+            warned = any(ALREADY_OURS not in line for line in NOT_LOCKED.findall(printed()))
         if status:
             fix = "Let the exporter open /dev/kfd and /dev/dri/renderD* for reading and writing."
             raise DeviceError(State.ERROR, f"ROCm's runtime did not start: status {status:#x}", fix)

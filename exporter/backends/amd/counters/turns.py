@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
+from exporter.backends.amd import families as amd
 from exporter.backends.amd.counters import quantities
 from exporter.backends.amd.counters.library import Agent, Library
 from exporter.backends.amd.counters.quantities import ACTIVE_CYCLES, CYCLES, IN_EVERY_SET, WAVE_CYCLES
@@ -178,7 +179,7 @@ class Turns:
             yield m.PIPE_ACTIVE(share(name, per_simd * agent.simds), pipe, partition=place)
         if known.wave_cycle:
             most = quantities.WAVES_PER_COMPUTE_UNIT * agent.compute_units / known.wave_cycle
-            yield m.WAVE_OCCUPANCY(share(WAVE_CYCLES, most), partition=place)
+            yield amd.WAVE_OCCUPANCY(share(WAVE_CYCLES, most), partition=place)
         counts = [rates[name] for name in known.hits_and_misses if name in rates]
         if len(counts) == 2 and (requests := counts[0] + counts[1]):
             yield m.CACHE_HITS(counts[0] / requests, "l2", partition=place)

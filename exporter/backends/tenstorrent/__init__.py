@@ -1,0 +1,1 @@
+"""Tenstorrent's Wormhole and Blackhole cards."""

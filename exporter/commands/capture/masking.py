@@ -1,0 +1,73 @@
+"""Takes serial numbers, UUIDs and process ids out of a capture."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from exporter.model.snapshot import Snapshot
+from exporter.model.vendor import Vendor
+
+# A shorter identifier, such as `1`, would be found in other values. It is masked only in a file that is named.
+SHORTEST_SEARCHED = 6
+# A driver may list the processes that use a device by their ids.
+_PROCESS_FOLDER = re.compile(rb"/proc/([0-9]+)(?![^/])")
+
+
+class Masker:
+    """Each identifier becomes a number of the same shape, so that devices stay distinct."""
+
+    def __init__(self, vendors: Iterable[Vendor], snapshot: Snapshot, files: Mapping[str, bytes]) -> None:
+        self._vendors = list(vendors)
+        self._numbers: dict[bytes, int] = {}
+        known = {
+            os.fsencode(text) for view in snapshot.devices for text in (view.device.uuid, view.device.serial)
+        }
+        known |= {data.strip() for path, data in files.items() if self._identifies(path)}
+        # An id of zeros is a placeholder, and would match any run of zeros.
+        searched = [text for text in known if len(text) >= SHORTEST_SEARCHED and text.strip(b"0-")]
+        choices = b"|".join(map(re.escape, sorted(searched, key=len, reverse=True)))
+        self._known = re.compile(choices or b"(?!)", re.IGNORECASE)
+
+    def file(self, path: str, data: bytes) -> bytes:
+        if self._identifies(path) and data.strip():
+            return self._same_shape(data.strip()) + b"\n"
+        for vendor in self._vendors:
+            if pattern := vendor.identifying_text.get(posixpath.basename(path)):
+                data = re.sub(pattern.encode(), self._first_group, data)
+        return self.text(data)
+
+    def text(self, data: bytes) -> bytes:
+        return self._known.sub(lambda match: self._same_shape(match[0]), data)
+
+    def path(self, path: str) -> str:
+        return os.fsdecode(_PROCESS_FOLDER.sub(self._first_group, self.text(os.fsencode(path))))
+
+    def snapshot(self, snapshot: Snapshot) -> Snapshot:
+        views = (
+            replace(
+                view, device=replace(d := view.device, uuid=d.uuid and "masked", serial=d.serial and "masked")
+            )
+            for view in snapshot.devices
+        )
+        return replace(snapshot, devices=tuple(views))
+
+    def _identifies(self, path: str) -> bool:
+        return any(posixpath.basename(path) in vendor.identifying_files for vendor in self._vendors)
+
+    def _number(self, identifier: bytes) -> bytes:
+        return b"%d" % self._numbers.setdefault(identifier.lower(), len(self._numbers) + 1)
+
+    def _same_shape(self, identifier: bytes) -> bytes:
+        digits = self._number(identifier)
+        return re.sub(rb"[^-]", b"0", identifier)[: -len(digits)] + digits
+
+    def _first_group(self, match: re.Match[bytes]) -> bytes:
+        if match[1] is None:
+            return match[0]
+        before, after = match.string[match.start() : match.start(1)], match.string[match.end(1) : match.end()]
+        return before + self._number(match[1]) + after

@@ -1,0 +1,84 @@
+"""Asks an HTTP server for JSON, and turns each way of failing into one line."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import ssl
+from collections.abc import Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any
+from urllib.parse import SplitResult, urlencode
+
+from exporter.commands.shared import address
+from exporter.config import document
+from exporter.util import http
+from exporter.util.errors import UserError, describe
+
+LARGEST_ANSWER = 256 << 20
+LONGEST_WAIT = 86400
+
+
+class Refused(UserError):
+    """The server answered with an error. `body` is the start of what it said."""
+
+    def __init__(self, message: str, body: bytes) -> None:
+        super().__init__(message)
+        self.body = body
+
+
+class Server:
+    """`ask` may be called from several threads at once."""
+
+    def __init__(
+        self,
+        url: SplitResult,
+        timeout: float,
+        headers: Mapping[str, str] = {},
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        self.name = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
+        headers = {**headers, **address.credentials(url)}
+        self._connect = partial(
+            http.Connection, url, headers, seconds=timeout, largest=LARGEST_ANSWER, tls=tls
+        )
+
+    def ask(self, path: str, form: Mapping[str, object] | None = None) -> Any:
+        """With a `form`, the request is a POST."""
+        try:
+            with closing(self._connect()) as connection:
+                response = connection.request(path, urlencode(form).encode() if form else None)
+        except OSError as error:
+            raise UserError(f"{self.name}: {error.strerror or error}") from None
+        if response.status != 200:
+            raise Refused(
+                f"{self.name}: the server said {response.status} {response.reason}", response.body[:4096]
+            )
+        try:
+            return json.loads(response.body)
+        except (ValueError, RecursionError):
+            raise UserError(f"{self.name}: the answer is not JSON; is this the right address?") from None
+
+
+def tls_context(arguments: argparse.Namespace) -> ssl.SSLContext:
+    if arguments.key_file and not arguments.cert_file:
+        raise UserError("--key-file goes with --cert-file")
+    flag = "--ca-file"
+    try:
+        tls = ssl.create_default_context(cafile=arguments.ca_file)
+        if arguments.cert_file:
+            flag = "--cert-file or --key-file"
+            tls.load_cert_chain(arguments.cert_file, arguments.key_file)
+    except OSError as error:
+        raise UserError(f"{flag}: {describe(error)}") from None
+    if arguments.insecure_skip_verify:
+        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    return tls
+
+
+def duration(text: str, flag: str) -> float:
+    seconds: float = document.convert(text, document.Seconds, flag)
+    if not 0 < seconds <= LONGEST_WAIT:
+        raise UserError(f"{flag}: {seconds:g}s is not above 0 and up to a day")
+    return seconds

@@ -1,0 +1,162 @@
+"""`top`: reads its flags, finds the hosts, and shows them once or until told to stop."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import os
+import shutil
+import socket
+import sys
+import threading
+from collections.abc import Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from urllib.parse import SplitResult
+
+from exporter.commands.shared import address, client, flags, output, signals
+from exporter.commands.top import cells, fleet, frame, hosts
+from exporter.commands.top.fleet import Host
+from exporter.commands.top.table import FEW_HOSTS, Table
+from exporter.config.flags import PORT
+from exporter.linux.hostname import node_name
+from exporter.model.outcome import attempt
+from exporter.model.snapshot import Snapshot
+from exporter.outputs.api import describe
+from exporter.outputs.api.history import Recorder
+from exporter.util import user_files
+from exporter.util.errors import UserError
+from exporter.util.timing import Wakeup
+
+PIPE_WIDTH = 160
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "hosts", metavar="HOST[:PORT]", nargs="*", help="such as gpu[01-16] (default: this node)"
+    )
+    parser.add_argument("--hosts", dest="hosts_file", metavar="FILE", help="a file of hosts")
+    parser.add_argument("--once", action="store_true", help="print one frame with every device, and exit")
+    orders = "attention", "name", "busy", "memory", "heat", "power"
+    parser.add_argument("--sort", choices=orders, type=str.lower, default="attention")
+    parser.add_argument("--filter", metavar="WORDS", default="", help="show the rows that have all of these")
+    parser.add_argument("--interval", default="2s", help="between two questions to a host (default 2s)")
+    parser.add_argument("--timeout", default="5s", help="for each answer (default 5s)")
+    parser.add_argument("--basic-auth-file", metavar="FILE", help="holds user:password")
+    parser.add_argument("--tls", action="store_true", help="use https; each of the next flags implies it")
+    flags.add_tls(parser)
+    flags.add_settings(parser, "config.file", "web.listen-address", "path.rootfs")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    once = arguments.once or not (os.isatty(0) and os.isatty(1)) or os.environ.get("TERM") == "dumb"
+    glyphs = cells.UNICODE if getattr(sys.stdout, "encoding", "").lower() == "utf-8" else cells.ASCII
+    interval = client.duration(arguments.interval, "--interval")
+    timeout, tls = client.duration(arguments.timeout, "--timeout"), client.tls_context(arguments)
+    remote = _hosts(arguments)
+    state = Table(remote or [Host(node_name())], arguments.sort, arguments.filter)
+    if not once:
+        from exporter.commands.top.screen import application
+    if not remote:
+        _read_devices(arguments, state.hosts[0], once=once)
+    asking = fleet.watch(remote, tls, timeout, None if once else interval)
+    if once:
+        for thread in asking:
+            thread.join()
+        lines = frame.whole(state, shutil.get_terminal_size((PIPE_WIDTH, 0)).columns, glyphs)
+        output.say("\n".join("".join(text for _, text in line).rstrip() for line in lines))
+    else:
+        state.all_devices = len(state.hosts) <= FEW_HOSTS
+        asyncio.new_event_loop().run_until_complete(
+            _show(application(state, glyphs).run_async(handle_sigint=False))
+        )
+    # A name that is still being resolved, or a device that hangs, must not hold up the exit.
+    signals.exit_now(int(once and any(host.error for host in state.hosts)))
+    return 0
+
+
+async def _show(screen: Coroutine[Any, Any, None]) -> None:
+    showing = asyncio.create_task(screen)
+    stop = partial(asyncio.get_running_loop().call_soon_threadsafe, showing.cancel)
+    # Ending the process on the spot would leave the terminal in the screen's mode.
+    signals.set_handlers(stop, stop)
+    with suppress(asyncio.CancelledError, EOFError):
+        await showing
+
+
+def _hosts(arguments: argparse.Namespace) -> list[Host]:
+    """None, if no host is named and no daemon runs here."""
+    names = hosts.names(" ".join(arguments.hosts))
+    if arguments.hosts_file:
+        names += hosts.names(user_files.read_text(arguments.hosts_file, "--hosts"))
+    if not names and (arguments.hosts or arguments.hosts_file):
+        raise UserError("no host is named")
+    secure = arguments.tls or arguments.ca_file or arguments.cert_file or arguments.insecure_skip_verify
+    scheme, shared = "https" if secure else "http", _credentials(arguments.basic_auth_file)
+    if not names and (own := address.own_daemon(vars(arguments))) and _listens(own):
+        return [Host(node_name(), f"{scheme}://{own.netloc}", shared)]
+    found = {}
+    for place, name in enumerate(names, 1):
+        url = address.parse(name if "://" in name else f"{scheme}://{name}", f"host {place}")
+        url = address.of_exporter(url)
+        where = url.netloc.rpartition("@")[2].lower()
+        if not hosts.ADDRESS.fullmatch(where):
+            raise UserError(f"host {place}: {where:.60} is not a host's name or address")
+        host = Host(where.removesuffix(f":{PORT}") + url.path, f"{url.scheme}://{where}{url.path}")
+        host.headers, found[host.url] = address.credentials(url) or shared, host
+    return list(found.values())
+
+
+def _credentials(path: str | None) -> dict[str, str]:
+    if not path:
+        return {}
+    secret = "\n".join(filter(str.strip, user_files.read_text(path, "--basic-auth-file").splitlines()))
+    if ":" not in secret or not secret.isprintable():
+        raise UserError("--basic-auth-file: it must hold one line, user:password")
+    if secret != secret.strip():
+        raise UserError(
+            "--basic-auth-file: the line begins or ends with a space. Remove it; "
+            "if it is part of the password, put that in the host's URL, with %20"
+        )
+    return address.basic_auth(secret.encode())
+
+
+def _listens(url: SplitResult) -> bool:
+    try:
+        socket.create_connection((str(url.hostname), url.port), 1).close()
+    except OSError as error:
+        return not isinstance(error, ConnectionRefusedError)
+    return True
+
+
+def _read_devices(arguments: argparse.Namespace, host: Host, *, once: bool) -> None:
+    from exporter.commands.shared.setup import running
+    from exporter.daemon.engine import MOMENT_SECONDS
+
+    machine, engine = signals.cleanups.enter_context(running(arguments))
+    settings, recorder = machine.config.settings, Recorder()
+
+    def show(snapshot: Snapshot) -> None:
+        recorder.record(snapshot)
+        node = describe.node(snapshot, settings.path.rootfs, recorder, readings=False)
+        host.name = node.host
+        host.answered(node)
+
+    def poll_steadily() -> None:
+        wakeup, wait = Wakeup(), MOMENT_SECONDS
+        while True:
+            outcome = attempt(lambda: show(engine.poll()))
+            if outcome.failure:
+                host.failed(outcome.failure.message)
+            engine.sleep(wait, wakeup)
+            wait = MOMENT_SECONDS if host.node and host.node.starting else settings.poll.interval
+
+    if once:
+        show(engine.once())
+        return
+    # The log would be written across the screen, which shows the same problems.
+    stderr = os.dup(2)
+    signals.cleanups.callback(os.dup2, stderr, 2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    threading.Thread(target=poll_steadily, name="poll", daemon=True).start()

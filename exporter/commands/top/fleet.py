@@ -1,0 +1,95 @@
+"""Asks each host for its snapshot on a thread of its own, so that a slow one delays no other."""
+
+from __future__ import annotations
+
+import resource
+import ssl
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from threading import Thread
+from urllib.parse import urlsplit
+
+import msgspec
+
+from exporter.outputs.api import schema as api
+from exporter.outputs.api.history import MAX_POINTS
+from exporter.util import http
+from exporter.util.errors import UserError
+from exporter.util.threads import start_thread
+
+LARGEST_ANSWER = 16 << 20
+# The length of the histories in the table. Only an opened host is asked for all of them.
+TABLE_POINTS = 12
+STATUS_HINTS = {401: "; see --basic-auth-file", 404: "; it may be an older exporter"}
+_DECODER = msgspec.json.Decoder(api.Node)
+
+
+@dataclass(eq=False)
+class Host:
+    """`node` is its last answer, and is dropped as soon as a question fails."""
+
+    name: str
+    url: str = ""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    node: api.Node | None = None
+    error: str = ""
+    answered_at: float | None = None
+    is_open: bool = False
+
+    def answered(self, node: api.Node) -> None:
+        self.node, self.error, self.answered_at = node, "", time.monotonic()
+
+    def failed(self, error: str) -> None:
+        self.node, self.error = None, error
+
+
+def watch(hosts: Sequence[Host], tls: ssl.SSLContext, timeout: float, interval: float | None) -> list[Thread]:
+    """Starts asking. Without an `interval`, each host is asked once and its thread ends."""
+    # Each host keeps a socket.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    def follow(place: int, host: Host) -> None:
+        connection = http.Connection(
+            urlsplit(host.url), host.headers, seconds=timeout, largest=LARGEST_ANSWER, tls=tls
+        )
+        _ask(connection, host)
+        # Spreads the hosts over the interval, so that no key waits for all of their answers.
+        wait = (interval or 0) * (place + 1) / len(hosts)
+        while interval:
+            time.sleep(max(wait, 0))
+            began = time.monotonic()
+            _ask(connection, host)
+            wait = began + interval - time.monotonic()
+
+    threads = [start_thread(partial(follow, place, host), "host") for place, host in enumerate(hosts)]
+    if None in threads:
+        raise UserError(f"this system does not allow a thread for each of {len(hosts)} hosts; name fewer")
+    return [thread for thread in threads if thread]
+
+
+def _ask(connection: http.Connection, host: Host) -> None:
+    try:
+        response = connection.request(
+            f"{api.PATH}?readings=0&points={MAX_POINTS if host.is_open else TABLE_POINTS}"
+        )
+        if response.status == 200:
+            host.answered(_DECODER.decode(response.body))
+        else:
+            host.failed(f"HTTP status {response.status}{STATUS_HINTS.get(response.status, '')}")
+    except OSError as error:
+        host.failed(_cause(error))
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        host.failed("this is not an accel-exporter's snapshot")
+
+
+def _cause(error: OSError) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"{error.verify_message}; see --ca-file"
+    if isinstance(error, ssl.SSLError):
+        return "TLS failed; does it serve https, or want --cert-file?"
+    if isinstance(error, http.Closed | ConnectionResetError | BrokenPipeError):
+        return "it closed the connection; does it want --tls or --cert-file?"
+    return error.strerror or str(error)

@@ -1,0 +1,150 @@
+"""Draws the table as lines."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from exporter.commands.top import cells, details, table
+from exporter.commands.top.cells import DRAWN, STYLES, Glyphs, Line
+from exporter.commands.top.fleet import TABLE_POINTS, Host
+from exporter.commands.top.table import Row, Table
+from exporter.outputs.api.schema import Device, urgency
+from exporter.util.text import percent
+
+# From these widths on there is room for histories, and for longer names and memory in full.
+MEDIUM, WIDE = 100, 130
+# The lines around the rows: the heading, the columns' names, what to do, and the keys.
+OTHER_LINES = 5
+NOTE_LINES, MAX_NOTE_LINES = 2, 8
+
+
+def whole(state: Table, width: int, glyphs: Glyphs) -> list[Line]:
+    """Every row, and then everything that needs attention, for a pipe."""
+    rows = state.rows()
+    lines = [_heading(state.hosts), _column_names(width), *(_row(row, width, glyphs) for row in rows)]
+    for row in rows:
+        said = [] if row.device else details.notes(row, width, notices=False)
+        lines += ([], [("bold", row.host.name)], *said) if said else ()
+    return [cells.fit_line(line, width) for line in lines]
+
+
+def screen(state: Table, width: int, height: int, glyphs: Glyphs) -> list[Line]:
+    if opened := state.opened():
+        body, room = details.of(opened, width, glyphs), max(height - 1, 1)
+        state.details_scrolled = first = min(state.details_scrolled, max(len(body) - room, 0))
+        more = "  up/down for more" if len(body) > room else ""
+        lines, keys = _padded(body[first:], room), f"esc back  q quit{more}"
+    else:
+        lines = _table(state, width, max(height - OTHER_LINES, 1), glyphs)
+        shown = "only sick devices" if state.all_devices else "all devices"
+        words = f": {state.words}" if state.words else ""
+        keys = f"enter open  s sort: {state.order}  / filter{words}  a {shown}  q quit"
+        keys = f"filter: {state.words}_  (enter keeps it, esc clears it)" if state.typing else keys
+    return [cells.fit_line(line, width) for line in (*lines, [("reverse", cells.fit(keys, width))])]
+
+
+def _table(state: Table, width: int, room: int, glyphs: Glyphs) -> list[Line]:
+    rows = state.rows()
+    selected = state.place_of_selected(rows)
+    state.scrolled = first = max(min(state.scrolled, selected, len(rows) - room), selected - room + 1, 0)
+    body = [_row(row, width, glyphs) for row in rows[first : first + room]] or [[("", " Nothing matches.")]]
+    if rows:
+        marked = ">" + "".join(text for _, text in body[selected - first][1:])
+        body[selected - first] = [("reverse", cells.fit(marked, width))]
+    advice = details.notes(rows[selected], width, notices=False) if rows else []
+    heading = _heading(state.hosts)
+    if len(rows) > room:
+        heading.append(("", f"  (row {selected + 1} of {len(rows)})"))
+    advice = advice[: min(max(room + NOTE_LINES - len(body) - 1, NOTE_LINES), MAX_NOTE_LINES)]
+    return [heading, _column_names(width), *_padded(body, room + NOTE_LINES - len(advice)), *advice]
+
+
+def _padded(lines: list[Line], count: int) -> list[Line]:
+    return lines[:count] + [[]] * (count - len(lines))
+
+
+def _heading(hosts: Sequence[Host]) -> Line:
+    simulated = any(host.node and host.node.simulated for host in hosts)
+    line = [("reverse", " SIMULATED "), ("", " ")] if simulated else []
+    if len(hosts) == 1:
+        level = table.attention(Row(hosts[0])) or "healthy"
+        return [
+            *line,
+            (STYLES.get(level, ""), hosts[0].node.summary if hosts[0].node else _silence(hosts[0])),
+        ]
+    rows = sorted(map(Row, hosts), key=lambda row: urgency(table.attention(row)))
+    line.append(("bold", f"{len(hosts)} nodes, {sum(len(row.devices) for row in rows)} devices:"))
+    counts = Counter(table.status(row) for row in rows)
+    return line + [(STYLES.get(word, ""), f"  {count} {word}") for word, count in counts.items()]
+
+
+def _silence(host: Host) -> str:
+    last = f"; last seen {cells.span(time.monotonic() - host.answered_at)} ago" if host.answered_at else ""
+    return host.error + last if host.error else "waiting for its first answer"
+
+
+def _widths(width: int) -> tuple[int, int, int, int]:
+    """Of the name, the bar, the history and the memory."""
+    if width >= WIDE:
+        return 28, 10, TABLE_POINTS, 10
+    return (20, 6, TABLE_POINTS, 4) if width >= MEDIUM else (17, 4, 0, 4)
+
+
+def _column_names(width: int) -> Line:
+    name, bar, history, memory = _widths(width)
+    busy = f"{'BUSY':<{bar + 5}}"
+    if history:
+        busy += f" {'HISTORY':<{history}}"
+    text = f" {'NODE / DEVICE':<{name}} {'HEALTH':<9} {busy} {'MEM':>{memory}} TEMP POWER VERDICT   HOLDER"
+    return [("underline", cells.fit(text, width))]
+
+
+def _row(row: Row, width: int, glyphs: Glyphs) -> Line:
+    (name, bar, history, memory), device, devices = _widths(width), row.device, row.devices
+    status = table.status(row)
+    line = [
+        ("", "!" if table.attention(row) not in ("", "notice") else " "),
+        ("", cells.fit(_name(device), name)) if device else ("bold", cells.fit(row.host.name, name)),
+        (STYLES.get(status, ""), f" {cells.fit(status, 9)} "),
+    ]
+    if not devices:
+        return [*line, ("", row.host.node.summary if row.host.node else _silence(row.host))]
+    busy, heat, watts = table.busy(devices), table.heat(devices), table.power(devices)
+    upper_bound = any(one.utilization_is_upper_bound for one in devices)
+    line += (DRAWN, glyphs.bar(busy, bar - 1)), ("", f"{percent(busy, upper_bound=upper_bound):>6} ")
+    if history:
+        line.append(
+            (DRAWN, glyphs.history(device.history.utilization_ratio if device else (), 1, history) + " ")
+        )
+    used = percent(table.memory(devices))
+    if device and width >= WIDE:
+        used = cells.gibibytes(device.memory_used_bytes, device.memory_total_bytes)
+    degrees = "-" if heat is None else f"{heat:.0f}C"
+    drawn = "-" if watts is None else f"{watts:.0f}W" if watts < 9999.5 else f"{watts / 1000:.0f}kW"
+    line.append(("", f"{used:>{memory}} {degrees:>4} {drawn:>5} "))
+    return line + (_work(device) if device else _counts(row))
+
+
+def _name(device: Device) -> str:
+    return f"{device.gpu_id:>2} {device.model.removeprefix(f'{device.vendor_name} ') or device.id}"
+
+
+def _work(device: Device) -> Line:
+    """A partition that is wasted speaks for the device."""
+    wasted = next((part for part in device.partitions if part.verdict and part.verdict.is_waste), None)
+    verdict = (wasted or device).verdict
+    holders = sorted(device.holders, key=lambda holder: not (wasted and holder.partition == wasted.id))
+    kind = verdict.kind if verdict and verdict.kind != "unknown" else "-"
+    held = holders[0].name if holders else "-"
+    if len(holders) > 1:
+        held += f" +{len(holders) - 1}"
+    return [(STYLES["slow"] if verdict and verdict.is_waste else "", f"{cells.fit(kind, 9)} "), ("", held)]
+
+
+def _counts(row: Row) -> Line:
+    sick = sum(bool(device.attention) for device in row.devices)
+    count = f"{sick} of {len(row.devices)} to look at" if sick else f"{len(row.devices)} found"
+    simulated = row.host.node and row.host.node.simulated
+    return [("", f"{count} (simulated)" if simulated else count)]

@@ -1,0 +1,1 @@
+"""The engine that polls, and the long-running service around it."""

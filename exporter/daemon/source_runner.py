@@ -1,0 +1,88 @@
+"""Runs one source that is not a backend."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from exporter.backends.protocol import Closes, has
+from exporter.config.schema import Settings
+from exporter.model.device import State
+from exporter.model.outcome import attempt
+from exporter.model.problems import Problem
+from exporter.model.snapshot import Snapshot, SourceView
+from exporter.polling.guard import GuardedCall
+from exporter.polling.runner import Step
+from exporter.polling.scheduler import Call
+from exporter.sources.protocol import Result, Source
+from exporter.util.timing import FRESH_INTERVALS
+
+
+class SourceRunner:
+    def __init__(self, source: Source, settings: Callable[[], Settings]) -> None:
+        self._source = source
+        self._settings = settings
+        self._call = GuardedCall(self._read, backend=source.name)
+        self._snapshot = Snapshot(0, 0)
+        self._polled_at = 0.0
+        # The last good result, and when its read began.
+        self._result: tuple[Result | None, float] = None, 0
+        self._last_success: float | None = None
+
+    def calls(self, step: Step, snapshot: Snapshot) -> Iterable[Call]:
+        if step is not Step.READ_OTHERS:
+            return ()
+        self._snapshot, self._polled_at = snapshot, time.monotonic()
+        self._call.timeout = max(self._settings().poll.timeout, self._source.least_timeout)
+        return (self._call,)
+
+    def add_results(self, step: Step, snapshot: Snapshot) -> Snapshot:
+        if step is not Step.READ_OTHERS or (view := self._view()) is None:
+            return snapshot
+        result, began = self._result
+        # What is added here is served for one more interval.
+        if result is None or began < self._polled_at - (FRESH_INTERVALS - 1) * snapshot.interval:
+            result = Result()
+        if added := result.devices:
+            views = (
+                v.adding(added.get(v.device.key, {})) if v.state is State.OK else v for v in snapshot.devices
+            )
+            snapshot = replace(snapshot, devices=tuple(views))
+        return replace(
+            snapshot.adding(result.node, [view]),
+            claims=(*snapshot.claims, *result.claims),
+            uses=(*snapshot.uses, *result.uses),
+            log=result.log or snapshot.log,
+        )
+
+    def ticks(self) -> Iterable[tuple[float, Call]]:
+        return ()
+
+    def close(self) -> Iterable[Call]:
+        if has(self._source, Closes):
+            attempt(self._source.close)
+        return ()
+
+    def _read(self) -> Result | None:
+        began = time.monotonic()
+        result = self._source.read(self._snapshot, self._settings())
+        self._result, self._last_success = (result, began), time.time()
+        return result
+
+    def _view(self) -> SourceView | None:
+        """`None` for a source that has nothing to read on this machine, or has yet to answer."""
+        call, outcome = self._call, self._call.outcome
+        found: tuple[Problem, ...]
+        if call.overdue:
+            up, found = False, (Problem("hung", "a read has not returned"),)
+        elif outcome and outcome.failure:
+            place = "error" if outcome.failure.traceback else "unavailable"
+            up, found = False, (outcome.failure.problem(place), *outcome.problems)
+        elif outcome and outcome.value is not None:
+            up, found = True, outcome.problems
+        else:
+            return None
+        duration = outcome.duration if outcome else None
+        return SourceView(self._source.name, up, found, duration, self._last_success, call.failures)

@@ -1,0 +1,72 @@
+"""What a backend says about its vendor. It is plain data, so that no stage runs a backend's code."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from exporter.model.metric import Metric
+from exporter.model.rules import Rule
+
+
+class Peaks(Struct, frozen=True, kw_only=True):
+    """One model's dense peaks, in TFLOP/s by precision with the usual one first, and its bandwidth in GB/s.
+
+    `match` is a regular expression that is searched for in `Device.model`, in any letter case. Without it,
+    the model must equal `name`. Failing that, a device is looked for in `pci_ids`, such as `1002:74a1`.
+    `cores` is in the unit of `Device.cores` and `Partition.cores`. An entry without figures gives no ceilings.
+    `tensor_mhz` is the clock that the tensor peaks assume, which turns the pipe's activity into work delivered.
+    """
+
+    name: str
+    match: str = ""
+    pci_ids: tuple[str, ...] = ()
+    peak_tflops: dict[str, float] = {}
+    mem_bw_gbs: float | None = None
+    cores: int | None = None
+    tensor_mhz: float | None = None
+    source: str = ""
+    note: str = ""
+
+
+class Vendor(Struct, frozen=True, kw_only=True):
+    """Set as `facts` on a backend's class. docs/writing-a-backend.md has an example of each field."""
+
+    # The `vendor` of its devices, and how people write it.
+    name: str
+    display_name: str = ""
+    ceilings: tuple[Peaks, ...] = ()
+    # A sentence for each precision in `ceilings` whose name does not explain itself.
+    precisions: dict[str, str] = {}
+    # A regular expression for the models and architectures that read as busy whenever a process has them open.
+    # Doing nothing, they are `idle` and never `stalled`.
+    busy_while_idle: str = ""
+    # Its own gauges that show the share of time busy. The verdict takes the highest of these and utilization.
+    busy_ratios: tuple[Metric, ...] = ()
+    # Health rules, besides those for every vendor.
+    rules: tuple[Rule, ...] = ()
+
+    # Regular expressions for the scheduler ids and device nodes that are not among a device's own names.
+    # The group `device` is one of those names, and the optional group `partition` is a partition's id.
+    # Where the name is spelled differently, give a pair: the expression, and a template such as `card\1`.
+    id_forms: tuple[str | tuple[str, str], ...] = ()
+    # A regular expression for its Kubernetes resources and DRA drivers. An id of theirs that matches no
+    # device is reported.
+    resources: str = ""
+    # How the paths of its device nodes begin, for nodes that `id_forms` describes.
+    node_prefixes: tuple[str, ...] = ()
+    # The variable in which a container is given partitions that have no device node.
+    partition_variable: str = ""
+    # True if the reader yields `PID_HOLDS`, so that nobody's open files need to be searched.
+    lists_processes: bool = False
+    # Gauges of which one changes whenever a process starts to use an idle device.
+    signs_of_use: tuple[Metric, ...] = ()
+
+    # Files that `capture` masks whole, by name. A device's `uuid` and `serial` are masked wherever they are.
+    identifying_files: tuple[str, ...] = ()
+    # Regular expressions for identifiers within other files, by file name. The first group is masked.
+    identifying_text: dict[str, str] = {}
+    # A regular expression for the part of a line of the kernel's log that names a process. It is never published.
+    process_in_log: str = ""
+
+    # The title and the purpose of each `block` of `BLOCK_BUSY`.
+    blocks: dict[str, tuple[str, str]] = {}

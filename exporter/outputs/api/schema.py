@@ -1,0 +1,166 @@
+"""The shape of `/api/v1/snapshot`. Within version 1, fields are only added; docs/watching.md describes each."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from exporter.model.health import Health
+
+VERSION = 1
+PATH = "/api/v1/snapshot"
+# What needs attention, the most urgent first. A `notice` costs some readings and no device.
+URGENCY = ("failed", "degraded", "unknown", "slow", "notice")
+
+
+class Problem(Struct):
+    place: str
+    message: str
+    fix: str
+
+
+class Verdict(Struct):
+    kind: str
+    title: str
+    meaning: str
+    evidence: str
+    advice: str
+    is_waste: bool
+
+
+class Roofline(Struct):
+    peak_flops: float | None
+    precision: str
+    precision_note: str
+    peak_bytes_per_second: float | None
+    compute_ratio: float | None
+    memory_ratio: float | None
+    ceilings_used: dict[str, float]
+
+
+class Holder(Struct):
+    name: str
+    labels: dict[str, str]
+    partition: str
+    holds: str
+    memory_used_bytes: float | None
+
+
+class Pe(Struct):
+    id: str
+    occupied: bool
+    utilization_ratio: float | None
+
+
+class Block(Struct):
+    id: str
+    title: str
+    purpose: str
+    busy_ratio: float
+
+
+class Partition(Struct):
+    id: str
+    title: str
+    profile: str
+    utilization_ratio: float | None
+    memory_used_bytes: float | None
+    memory_total_bytes: float | None
+    verdict: Verdict | None
+    roofline: Roofline
+
+
+class Reading(Struct):
+    name: str
+    labels: dict[str, str]
+    value: int | float
+
+
+class History(Struct):
+    age_seconds: list[float]
+    utilization_ratio: list[float | None]
+    memory_used_bytes: list[float | None]
+    chip_celsius: list[float | None]
+    power_watts: list[float | None]
+
+
+class Device(Struct, kw_only=True):
+    gpu_id: int
+    id: str
+    vendor: str
+    vendor_name: str
+    name: str
+    model: str
+    uuid: str
+    driver_version: str
+    state: str
+    up: bool
+    status: str
+    attention: str
+    age_seconds: float | None
+    health: Health
+    problems: list[Problem]
+    utilization_ratio: float | None
+    utilization_is_upper_bound: bool
+    memory_used_bytes: float | None
+    memory_total_bytes: float | None
+    temperature_celsius: float | None
+    temperature_limit_celsius: float | None
+    temperature_sensor: str
+    power_watts: float | None
+    power_limit_watts: float | None
+    verdict: Verdict | None
+    roofline: Roofline
+    holders: list[Holder]
+    pes: list[Pe]
+    blocks: list[Block]
+    partitions: list[Partition]
+    history: History
+    readings: list[Reading] | None
+
+
+class Backend(Struct):
+    name: str
+    up: bool
+    starting: bool
+    devices: int
+    devices_down: int
+    devices_awaited: int
+    problems: list[Problem]
+
+
+class Note(Struct):
+    level: str
+    gpu_ids: list[int]
+    subject: str
+    text: str
+    advice: str
+
+
+class Totals(Struct):
+    utilization_ratio: float | None
+    utilization_is_upper_bound: bool
+    utilization_devices: int
+    power_watts: float | None
+    power_devices: int
+
+
+class Node(Struct, kw_only=True):
+    api_version: int
+    version: str
+    host: str
+    simulated: bool
+    interval_seconds: float
+    age_seconds: float | None
+    starting: bool
+    stalled: bool
+    summary: str
+    health: Health
+    attention: list[Note]
+    totals: Totals
+    devices: list[Device]
+    backends: list[Backend]
+
+
+def urgency(level: str) -> int:
+    """For sorting. What needs no attention comes last."""
+    return URGENCY.index(level) if level in URGENCY else len(URGENCY)

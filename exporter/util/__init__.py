@@ -1,0 +1,1 @@
+"""Helpers that know nothing of accelerators: text, time, errors, logging and protocols."""

@@ -1,0 +1,203 @@
+import pytest
+
+from exporter.demo import tree
+from tests.support import needs
+from tests.support.running import once
+from tests.support.trees import A, B, aer, amd_card, block, remove_from_bus
+
+PAGE = "0x00000001 : 0x00001000 : {}"
+
+
+def instinct(root, address=A, number=0, **files):
+    card = amd_card(root, address, number, product_name="AMD Instinct MI300X", **files)
+    tree.hwmon(card, freq1_label="sclk", freq1_input=2100 * 10**6, power1_cap=750 * 10**6)
+    return card
+
+
+@pytest.mark.parametrize(
+    ("file", "sound", "sick", "found"),
+    [
+        ("ras/aca_umc", "ue: 0\nce: 70\nde: 0", "ue: 2\nce: 70\nde: 0", {"uncorrected_ecc": "failed"}),
+        ("ras/umc_err_count", "ue: 0\nce: 0\nde: 0", "ue: 0\nce: 0\nde: 3", {"deferred_ecc": "degraded"}),
+        ("ras/gpu_vram_bad_pages", PAGE.format("R"), PAGE.format("P"), {"repair_pending": "degraded"}),
+        ("ras/gpu_vram_bad_pages", PAGE.format("R"), PAGE.format("F"), {"retirement_failed": "failed"}),
+        # ROCm/legacy-rocm-build 4414.
+        ("hwmon/hwmon0/freq1_input", 2100 * 10**6, 59 * 10**6, {"clock_stuck": "degraded"}),
+        (
+            "gpu_metrics",
+            tree.gpu_metrics((1, 7), {"xgmi_link_status": [1, 1, 0]}),
+            tree.gpu_metrics((1, 7), {"xgmi_link_status": [1, 0, 0]}),
+            {"link_down": "failed"},
+        ),
+    ],
+    ids=["uncorrected", "deferred", "pending", "unretired", "clock", "xgmi"],
+)
+def test_a_fault_of_an_instinct_outlasts_a_restart_and_ends_with_its_cause(
+    root, watch, file, sound, sick, found
+):
+    card, other = instinct(root, gpu_busy_percent=100), instinct(root, B, 1)
+    for folder in (card, other):
+        tree.write(folder, {file: sound})
+    after = watch()
+    assert after(70) == {}
+    tree.write(card, {file: sick})
+    assert after(100) == found
+    restarted = watch()
+    assert restarted(70) == found
+    tree.write(card, {file: sound})
+    assert after(35) == restarted(35) == {}
+
+
+def test_a_radeon_that_reads_fully_busy_with_a_model_merely_loaded_is_healthy(root, watch):
+    card = amd_card(root, gpu_busy_percent=100, current_link_speed="2.5 GT/s PCIe", current_link_width=1)
+    tree.hwmon(
+        card, power1_average=17 * 10**6, power1_cap=303 * 10**6, freq1_label="sclk", freq1_input=50 * 10**6
+    )
+    after = watch()
+    assert after(90) == {}
+    tree.hwmon(card, power1_average=280 * 10**6)
+    assert after(70) == {"pcie_narrow": "degraded", "pcie_slow": "degraded"}
+
+
+def test_an_intel_card_that_heat_slows(root, watch):
+    card = tree.pci_device(root, A, 0x8086, 0xE20B, "xe", 0x030000)
+    tree.hwmon(card, temp2_label="pkg", temp2_input=101_000)
+    tree.write(card, {"tile0/gt0/freq0/throttle/reason_thermal": 1})
+    after = watch()
+    assert after(50) == {"thermal_throttling": "degraded"}
+    tree.write(card, {"tile0/gt0/freq0/throttle/reason_thermal": 0})
+    assert after(50) == {}
+
+
+def test_a_stopped_heartbeat_and_a_thermal_trip(root, watch):
+    card = tree.Tenstorrent(root, 0, A, "p150a")
+    after, beats = watch(), iter(range(2, 1000))
+
+    def beat():
+        tree.write(card.own, {"tt_heartbeat": next(beats)})
+
+    assert after(20, beat) == after(25) == {}
+    assert after(15) == {"hung": "failed"}
+    assert (
+        after.poll.snapshot.devices[0].health.findings[0].evidence == "the firmware's heartbeat has stopped"
+    )
+    tree.write(card.own, {"tt_therm_trip_count": 1})
+    assert after(5, beat) == {"thermal_trip": "degraded"}
+
+
+def test_an_npu_that_is_not_alive(root, watch):
+    npu = tree.Rngd(root, 0, A)
+    tree.write(npu.mgmt, {"device_state": 1})
+    after = watch()
+    assert after(40) == {"not_alive": "failed"}
+    tree.write(npu.mgmt, {"device_state": 0})
+    assert after(5) == {}
+
+
+def test_aer_errors_count_only_when_they_are_new_and_end_when_the_driver_binds_anew(root, watch):
+    card = amd_card(root)
+    aer(card, 10**6, 3, 1)
+    after = watch()
+    assert after(30) == {}
+    aer(card, 10**6 + 500, 4, 2)
+    assert after(15) == {"pcie_errors": "degraded", "pcie_uncorrected": "degraded", "pcie_fatal": "failed"}
+    assert after(70) == {"pcie_uncorrected": "degraded", "pcie_fatal": "failed"}
+    tree.link(card / "new", (card / "driver").resolve())
+    (card / "new").replace(card / "driver")
+    assert after(5) == {}
+
+
+def test_a_lost_card_and_its_return(root, watch):
+    amd_card(root)
+    after = watch()
+    after()
+    put_back = remove_from_bus(root, A)
+    assert after(10) == {"lost": "failed"}
+    put_back()
+    assert after(5) == {}
+
+
+def test_one_slow_answer_is_unknown_and_only_a_lasting_hang_has_failed(root, watch):
+    card = amd_card(root)
+    after = watch(poll={"timeout": "100ms"})
+    after()
+    release = block(card / "gpu_busy_percent")
+    assert after(20) == {}
+    assert after.poll().by("level", "accel_device_health") == {"unknown": 1}
+    assert after(20) == {"hung": "failed"}
+    release()
+    after.poll.until(lambda metrics: metrics("accel_device_health", level="healthy"))
+
+
+def test_a_finding_stays_while_the_device_cannot_be_read(root, watch):
+    card = amd_card(root, **{"ras/umc_err_count": "ue: 1\nce: 0"})
+    after = watch()
+    after()
+    tree.write(card, {"ras/umc_err_count": "Query currently inaccessible"})
+    assert after(30) == {"uncorrected_ecc": "failed"}
+
+
+@pytest.mark.parametrize("name", [*needs.WHOLE_CAPTURES, "amd/kfd-mi210-xgmi", "amd/kfd-mi300-cpx"])
+def test_no_real_capture_has_a_finding(root, name):
+    metrics = once(needs.capture(name, root))
+    assert metrics.find("accel_device_health")
+    assert metrics.find("accel_device_finding") == []
+
+
+def test_another_packages_backend_gets_the_common_rules_and_its_own(plugin, watch):
+    plugin(
+        "x",
+        """
+        from exporter.model.vendor import Reads, Rule, Vendor
+        HOT = Reads(metrics.TEMPERATURE, "its {label} is at {value} C", ("chip",), above=99)
+
+        class Backend(Base):
+            facts = Vendor(name="x", rules=(Rule(name="hot", level="failed", action="cool", advice="", when=(HOT,)),))
+
+            def open(self, device):
+                return Reader(device, None)
+
+        class Reader(BaseReader):
+            def read(self):
+                yield metrics.TEMPERATURE(104.5, "chip")
+                yield metrics.ECC_ERRORS(1, "uncorrected")
+        """,
+    )
+    after = watch(health={"findings": {"Hot": "degraded"}})
+    assert after() == {"hot": "degraded", "uncorrected_ecc": "failed"}
+    assert after.poll.snapshot.devices[0].health.findings[1].evidence == "its chip is at 104.5 C"
+
+
+def test_a_broken_rule_fails_only_its_own_backend(root, plugin, watch):
+    amd_card(root)
+    rule = 'Rule(name="r", level="failed", action="", advice="", when=(Reads(metrics.POWER, "{oops}"),))'
+    plugin(
+        "x",
+        f'from exporter.vendor import *\nclass Backend(Base):\n  facts = Vendor(name="x", rules=({rule},))',
+    )
+    poll = watch().poll
+    metrics = poll()
+    assert "Vendor.rules: r: KeyError('oops')" in poll.problems()
+    assert metrics.by("level", "accel_device_health") == {"healthy": 1}
+    assert metrics.by("level", "accel_node_health") == {"unknown": 1}
+
+
+def test_errors_that_gathered_while_the_card_was_not_read_are_not_a_storm(root, watch):
+    card = amd_card(root, **{"ras/umc_err_count": "ue: 0\nce: 0"})
+    after = watch()
+    after()
+    tree.write(card, {"ras/umc_err_count": "Query currently inaccessible"})
+    after(600)
+    tree.write(card, {"ras/umc_err_count": "ue: 0\nce: 50"})
+    assert [after(5) for _ in range(7)] == [{}] * 7
+    tree.write(card, {"ras/umc_err_count": "ue: 0\nce: 61"})
+    assert after(5) == {"ecc_storm": "degraded"}
+
+
+def test_a_storm_after_a_long_quiet_time_is_a_storm_and_ends(root, watch):
+    card = amd_card(root, **{"ras/umc_err_count": "ue: 0\nce: 0"})
+    after = watch()
+    assert after(600) == {}
+    tree.write(card, {"ras/umc_err_count": "ue: 0\nce: 11"})
+    assert after(35) == {"ecc_storm": "degraded"}
+    assert after(70) == {}
