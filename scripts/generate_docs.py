@@ -291,6 +291,7 @@ PARTS = {
     "accumulated": lambda: "".join(f"- {code(m.name)}\n" for m in BY_NAME.values() if m.accumulated),
 }
 
+built_in.of_vendors()
 for page in DOCS.glob("*.md"):
     fresh = MARKED.sub(lambda match: match[1] + PARTS[match[2]]() + match[3], page.read_text())
     if fresh != page.read_text():

@@ -27,26 +27,50 @@ def imports(path):
 
 def test_only_a_vendors_own_files_the_catalogue_the_compatibility_tables_and_the_demo_name_it():
     words = re.compile(rf"(?i)(?<![a-z])(?:{'|'.join(VENDORS)}|amdgpu|nvml|rngd|kfd|i915|mig|xid)(?![a-z])")
-    allowed = (*(f"backends/{name}" for name in VENDORS), "model/catalogue.py", "outputs/compat/", "demo/")
+    allowed = (
+        *(f"backends/{name}" for name in VENDORS),
+        "model/catalogue.py",
+        "outputs/compat/",
+        "demo/",
+        "commands/coverage/",
+        "config/schema.py",
+    )
     files = [p for p in SOURCE.rglob("*.*") if p.suffix != ".pyc"]
     naming = {str(p.relative_to(SOURCE)) for p in files if words.search(p.read_text())}
     assert "model/catalogue.py" in naming
     assert {name for name in naming if not name.startswith(allowed)} == set()
 
 
-def test_no_import_cycle_between_modules_and_none_between_polling_and_isolation():
+def test_no_modules_import_each_other():
     graph = {name: set(imports(path)) for name, path in MODULES.items()}
-    graphlib.TopologicalSorter(graph).prepare()
-    of_isolation = set().union(
-        *(used for name, used in graph.items() if name.startswith("exporter.isolation"))
-    )
-    assert "exporter.backends.adapter" in of_isolation
-    assert not [name for name in of_isolation if name.startswith(("exporter.polling", "exporter.engine"))]
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(MODULES)
+
+
+def test_a_package_imports_only_from_the_layers_below_it():
+    table = (needs.PROJECT / "docs/architecture.md").read_text().split("## Layers")[1].split("##")[0]
+    rows = [re.findall(r"`(\w+)/`", cell) for cell in re.findall(r"(?m)^\| (`[^|]*) \|", table)]
+    depth = {package: number for number, row in enumerate(rows) for package in row}
+    entries = [path for path in SOURCE.iterdir() if path.name != "__pycache__"]
+    assert {path.name for path in entries if path.is_dir()} == depth.keys()
+    assert len(entries) <= 20
+    for name, path in MODULES.items():
+        own = name.split(".")[1]
+        used = {other.split(".")[1] for other in imports(path) if other.startswith("exporter.")}
+        for other in used & depth.keys() - {own} if own in depth else ():
+            assert depth[other] > depth[own], f"{name} imports {other}"
+
+
+def test_no_command_imports_another():
+    for name, path in MODULES.items():
+        if name.startswith("exporter.commands.") and name != "exporter.commands.main":
+            used = {other.split(".")[2] for other in imports(path) if other.startswith("exporter.commands.")}
+            assert used <= {name.split(".")[2], "shared"}, name
 
 
 def test_stages_import_nothing_that_does_io():
     used = {name for path in (SOURCE / "stages").rglob("*.py") for name in imports(path)}
-    pure = r"__future__|math|re|collections.*|typing|msgspec.*|exporter\.(model|stages|config|roofline|text|timing|vendor).*"
+    pure = r"__future__|math|re|datetime|collections.*|typing|msgspec.*|"
+    pure += r"exporter\.(model|stages|config|roofline|util\.(text|timing)).*"
     assert [name for name in used if not re.fullmatch(pure, name)] == []
 
 

@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ from exporter.model.metric import BY_NAME
 from exporter.stages.health import rules_of
 from tests.support import needs
 
-PAGES = [needs.PROJECT / "README.md", *(needs.PROJECT / "docs").glob("*.md")]
+PAGES = [*needs.PROJECT.glob("*.md"), *(needs.PROJECT / "docs").glob("*.md")]
 
 
 def test_the_generated_parts_are_current():
@@ -31,16 +32,17 @@ def test_links_lead_somewhere_and_named_families_exist():
                 anchor,
             )
         named = set(re.findall(r"(?<![\w:\"])accel_(?!acme|exporter\.)\w+[a-z]\b(?![*:])", page.read_text()))
-        assert named <= BY_NAME.keys(), page
+        assert named <= {metric.name for metric in catalogue.published()}, page
 
 
 def test_the_reference_names_every_vendor_that_gives_a_family(gpus, daemon):
     gpus.add()
+    vendors_of = runpy.run_path(needs.PROJECT / "scripts/generate_docs.py")["vendors_of"]
     for exporter in (daemon("--demo"), daemon()):
         for sample in exporter.after_polls(5).samples:
-            assert "vendor" not in sample.labels or sample.labels["vendor"] in BY_NAME[sample.name].vendors, (
-                sample
-            )
+            assert "vendor" not in sample.labels or sample.labels["vendor"] in vendors_of(
+                BY_NAME[sample.name]
+            ), sample
             assert sample.labels.get("reason", "power") in catalogue.THROTTLE_REASONS
 
 

@@ -57,10 +57,13 @@ class _Record:
 
 
 class Supervisor:
-    """`started` counts the children."""
+    """`started` counts the children. With `one_reader`, a child that fails needs no second test."""
 
-    def __init__(self, spec: BackendSpec, root: Files, timeout: float, started: int = 0) -> None:
+    def __init__(
+        self, spec: BackendSpec, root: Files, timeout: float, started: int = 0, *, one_reader: bool = False
+    ) -> None:
         self.started = started
+        self._one_reader = one_reader
         self._seen = root.seen if isinstance(root, RecordingFiles) else None
         self._setup = wire.Setup(spec, root.path, recording=self._seen is not None)
         self._timeout = timeout
@@ -132,6 +135,11 @@ class Supervisor:
             try:
                 reply = remote.ask(child, poll, self._timeout, OPENING_TIMEOUTS * self._timeout)
             except ChildFailed as error:
+                if self._one_reader:
+                    failure = _failure(child, error)
+                    child.kill()
+                    remote.disconnect()
+                    raise record.failed(failure, child) from None
                 self._choose_suspect(child, hung=error.hung)
                 remote.disconnect()
                 continue

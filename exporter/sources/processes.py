@@ -78,18 +78,18 @@ class ProcessSource:
             report("AppArmor", f"the profile {self._confined_by} hides host and privileged processes", fix)
         for view in snapshot.devices:
             _from_driver(view, by_process)
-        owners = HolderFinder(self._root, settings.workloads)
+        holders = HolderFinder(self._root, settings.workloads)
         loads: defaultdict[tuple[Place, Holder], _Load] = defaultdict(_Load)
-        # A device that cannot be read lists no processes. Those that it had are who must be told.
+        # A device that cannot be read lists no processes. Keep its last holders, so that its alert names them.
         unread = {view.device.key for view in snapshot.devices if not view.state.up or not view.values}
         for (place, pid), holder in self._users.items():
-            if place.device in unread and owners.of(pid) == holder:
+            if place.device in unread and holders.of(pid) == holder:
                 by_process.setdefault((place, pid), _Load())
         self._users = {}
         for (place, pid), load in by_process.items():
-            if (owner := owners.of(pid)) is not None:
-                self._users[place, pid] = owner
-                loads[place, owner].add(load)
+            if (found_holder := holders.of(pid)) is not None:
+                self._users[place, pid] = found_holder
+                loads[place, found_holder].add(load)
         self._poll += 1
         uses = tuple(Use(*key, load.memory, self._count(key, load, elapsed)) for key, load in loads.items())
         self._seconds = {k: kept for k, kept in self._seconds.items() if kept[1] > self._poll - GRACE_POLLS}

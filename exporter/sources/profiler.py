@@ -89,7 +89,9 @@ class ProfilerSource:
     def _readings(self, timeout: float) -> list[Reading]:
         if self._closed:
             return []
-        self._supervisor = self._supervisor or Supervisor(self._profiler.backend, self._root, timeout)
+        self._supervisor = self._supervisor or Supervisor(
+            self._profiler.backend, self._root, timeout, one_reader=True
+        )
         readings: list[Reading] = []
         try:
             self._reader = self._reader or self._supervisor.open(NODE)

@@ -53,12 +53,15 @@ class WorkloadStage:
             own = by_device.get(view.device.key, [])
             sizes |= {place: _size(view, place.partition) or self._sizes.get(place) or 1 for place, _ in own}
             # Where a scheduler has given a device out, other users of it hold no share.
-            payers = [row for row in own if row in claimed] or [row for row in own if row in held]
-            sharing, users = Counter(place for place, _ in payers), Counter(place for place, _ in own)
+            charged = [row for row in own if row in claimed] or [row for row in own if row in held]
+            sharing, users = Counter(place for place, _ in charged), Counter(place for place, _ in own)
             whole = max(sum(sizes[place] for place in sharing), 1)
             allocations = []
             for row in filter(self._published.__contains__, own):
-                (place, holder), pays = row, row in claimed or (row in held and payers[0] not in claimed)
+                (place, holder), is_charged = (
+                    row,
+                    row in claimed or (row in held and charged[0] not in claimed),
+                )
                 use = uses.get(row) if view.state is State.OK else None
                 allocation = Allocation(
                     holder,
@@ -68,8 +71,8 @@ class WorkloadStage:
                     busy_seconds=use.busy_seconds if use else None,
                     claimed=row in claimed,
                     size=sizes[place] / whole,
-                    share=sizes[place] / whole / sharing[place] if pays else 0,
-                    alone=pays and (sharing if row in claimed else users)[place] == 1,
+                    share=sizes[place] / whole / sharing[place] if is_charged else 0,
+                    alone=is_charged and (sharing if row in claimed else users)[place] == 1,
                 )
                 allocations.append(allocation)
             for partition in dict.fromkeys(allocation.partition for allocation in allocations):

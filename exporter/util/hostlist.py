@@ -1,4 +1,4 @@
-"""Expands Slurm's ranges, as in `gpu[01-03,7]` and `/dev/nvidia[0-3]`."""
+"""Expands Slurm's ranges, as in `gpu[01-03,7]` and `/dev/accel[0-3]`."""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from functools import cache
 
 
 def start_thread(target: Callable[[], object], name: str) -> threading.Thread | None:
@@ -12,5 +13,13 @@ def start_thread(target: Callable[[], object], name: str) -> threading.Thread | 
     try:
         thread.start()
     except RuntimeError:
+        _warn_once()
         return None
     return thread
+
+
+@cache
+def _warn_once() -> None:
+    import structlog
+
+    structlog.get_logger().warning("a thread could not be started; raise the limit on tasks or on memory")

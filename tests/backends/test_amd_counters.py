@@ -398,14 +398,14 @@ def test_off_by_default_and_bad_options_are_refused(amd, stepper, config_file):
 
 
 def test_the_declarations_are_those_of_rocms_headers(tmp_path):
-    include = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "include")
-    if not (include / "rocprofiler-sdk").exists():
-        pytest.skip("needs ROCm's headers, in /opt/rocm or ROCM_PATH")
-    structs = {
-        "agent_v0": library.AgentInfo,
-        "counter_info_v0": library.CounterInfo,
-        "tool_configure_result": library.Tool,
-    }
+    """Triton's wheel has most of the headers. With ROCM_PATH, the struct of counters.h is checked too."""
+    include = Path(os.environ.get("ROCM_PATH", needs.CACHE / "rocm"), "include")
+    needs.path(include / "rocprofiler-sdk", "ROCm's headers; .ci/install unpacks them")
+    headers = ["agent", "registration"]
+    structs = {"agent_v0": library.AgentInfo, "tool_configure_result": library.Tool}
+    if (include / "rocprofiler-sdk/counters.h").exists():
+        headers.append("counters")
+        structs["counter_info_v0"] = library.CounterInfo
     facts = {
         f"offsetof(rocprofiler_{name}_t, {field})": getattr(struct, field).offset
         for name, struct in structs.items()
@@ -428,11 +428,11 @@ def test_the_declarations_are_those_of_rocms_headers(tmp_path):
     }
     lines = [
         "#include <stddef.h>",
-        *(f"#include <rocprofiler-sdk/{name}.h>" for name in ("counters", "registration")),
+        *(f"#include <rocprofiler-sdk/{name}.h>" for name in headers),
     ]
     lines += (f'static_assert({fact} == {value}, "");' for fact, value in facts.items())
     (tmp_path / "check.cpp").write_text("\n".join(lines))
-    flags = "-fsyntax-only", "-DROCPROFILER_SDK_BETA_COMPAT=1", f"-I{include}"
+    flags = "-fsyntax-only", "-DROCPROFILER_SDK_BETA_COMPAT=1", "-D__HIP_PLATFORM_AMD__", f"-I{include}"
     done = subprocess.run(
         [needs.program("c++"), *flags, tmp_path / "check.cpp"], capture_output=True, text=True
     )

@@ -79,7 +79,7 @@ def intel_card(root, driver):
     return card
 
 
-def test_the_tiles_of_a_max_are_not_added_to_its_energy(root, stepper):
+def test_the_tiles_of_a_max_are_not_added_to_its_energy(root, stepper, clock):
     card = intel_card(root, "i915")
 
     def count(joules):
@@ -92,6 +92,7 @@ def test_the_tiles_of_a_max_are_not_added_to_its_energy(root, stepper):
     poll = stepper()
     poll()
     before = poll.snapshot.devices[0].read_at
+    clock.seconds += 1
     count(300)
     metrics = poll()
     assert metrics("accel_energy_joules_total") == 1_000_300

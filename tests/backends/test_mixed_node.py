@@ -57,8 +57,10 @@ def test_each_is_scraped_by_prometheus_and_shown_by_the_dashboards(
         for row in server.query("accel_device_info"):
             own = everything | {key: row["metric"][key] for key in ("vendor", "device")}
             queries = [query.replace('="$', '=~"$') for query in queries]
-            answered = [query for query in queries if server.query(filled(query, own))]
-            assert len(answered) >= least, (name, own)
+            asked = [filled(query, own) for query in queries]
+            eventually(
+                lambda asked=asked, least=least: sum(bool(server.query(one)) for one in asked) >= least
+            )
 
 
 def test_a_capture_has_no_serial_number_and_gives_the_same_figures(root, config, tpu_runtime, tmp_path):
@@ -92,7 +94,9 @@ def test_no_reader_is_imported_on_a_machine_without_its_device(root):
     command = [sys.executable, "-c", code, COMMAND, "once", "--path.rootfs", root]
     loaded = subprocess.run(command, capture_output=True, text=True).stderr.split()
     packages = {f"exporter.backends.{vendor}" for vendor in VENDORS}
-    assert {name for name in loaded if name.startswith((*packages, "grpclib", "google.protobuf"))} == packages
+    needed = {package + module for package in packages for module in ("", ".backend", ".families")}
+    assert {name for name in loaded if name.startswith((*packages, "grpclib", "google.protobuf"))} <= needed
+    assert packages <= set(loaded)
 
 
 @pytest.mark.parametrize(

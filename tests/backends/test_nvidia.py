@@ -314,7 +314,7 @@ def test_power_that_physics_rules_out_is_absent_adds_no_energy_and_is_logged_onc
     after = running.after_polls(4)
     assert after("accel_energy_joules_total") == before("accel_energy_joules_total")
     assert after("accel_device_up") == 1
-    assert running.log().count("far above its limit of 160 W") == 1
+    assert running.log().count("far above its limit: over 480 W") == 1
     # A burst above the limit is real.
     gpus.set(0, power=250_000)
     running.until(lambda metrics: metrics("accel_power_watts") == 250)

@@ -1,5 +1,3 @@
-import time
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,7 +5,7 @@ from hypothesis import strategies as st
 from exporter.backends.tenstorrent import backend as tenstorrent
 from exporter.backends.wrapping import WrappingCounters
 from exporter.demo import tree
-from tests.support.trees import A, B, block
+from tests.support.trees import A, B, block, until_read
 
 INTO_DEVICE, TO_HOST = (
     "pcie_perf_counters/mst_posted_wr_data_word_sent0",
@@ -59,16 +57,15 @@ def test_traffic_survives_a_wrap_a_failed_read_and_a_reset(root, stepper, model,
     assert flits(7, 3) == {"rx": before + 7, "tx": 2003}
 
 
-def test_wraps_between_two_polls_are_counted_by_the_faster_tick(root, stepper):
+def test_wraps_between_two_polls_are_counted_by_the_faster_tick(root, stepper, clock):
     card = tree.Tenstorrent(root, 0, A, "n150")
     poll = stepper()
     poll()
 
-    began = time.monotonic()
-    while (elapsed := time.monotonic() - began) < 5:
-        flits = round(elapsed * 0.9e9)
-        tree.write(card.own, {INTO_DEVICE: flits % 2**32, "tt_heartbeat": 2 + round(elapsed * 10)})
-        time.sleep(0.005)
+    for beat, flits in enumerate(range(900_000_000, 5_000_000_000, 900_000_000), 2):
+        tree.write(card.own, {"tt_heartbeat": beat})
+        clock.seconds += 1
+        until_read(card.own / INTO_DEVICE, flits % 2**32)
     assert flits > 2**32
     assert poll()("accel_pcie_bytes_total", direction="rx") == 32 * flits
 
@@ -105,12 +102,14 @@ def test_a_tick_that_hangs_stops_only_its_own_devices_ticks(root, stepper):
     poll = stepper(poll={"timeout": "300ms"})
     poll()
     release = block(stuck.own / "tt_heartbeat")
-    time.sleep(2)
-    # Only a tick can see this value, which is gone by the next poll: a reset then follows it.
-    for flits in (1000, 0):
-        tree.write(card.own, {INTO_DEVICE: flits, "tt_heartbeat": 2 + flits})
-        time.sleep(1.5 * bool(flits))
-    metrics = poll()
+    # Only ticks read these values. The firmware then restarts, so they are gone by the next poll.
+    for beat, flits in ((20, 500), (21, 700), (22, 1000)):
+        tree.write(card.own, {"tt_heartbeat": beat})
+        until_read(card.own / INTO_DEVICE, flits)
+    until_read(card.own / "tt_heartbeat", 23)
+    tree.write(card.own, {INTO_DEVICE: 0})
+    tree.write(card.own, {"tt_heartbeat": 1})
+    metrics = poll.until(lambda metrics: metrics.state(A) == "hung")
     assert (metrics.state(A), metrics("accel_pcie_bytes_total", device=B, direction="rx")) == ("hung", 32_000)
     release()
 

@@ -9,7 +9,17 @@ from exporter.demo import tree
 from tests.support import needs, nvml
 from tests.support.metrics import Metrics
 from tests.support.running import once, refusal, run
-from tests.support.trees import A, B, C, amd_card, host, kfd_partitions, put_behind, remove_from_bus
+from tests.support.trees import (
+    A,
+    B,
+    C,
+    amd_card,
+    host,
+    job_record,
+    kfd_partitions,
+    put_behind,
+    remove_from_bus,
+)
 
 
 def lasting_samples(metrics):
@@ -93,6 +103,14 @@ def test_an_nvidia_machine_replays_without_the_library_and_holds_no_identifier(
         assert secret not in everything
 
 
+def test_a_capture_on_a_slurm_node_names_no_job_user_or_account(root, gpus, tmp_path):
+    gpus.add()
+    job_record(root, 918273, "0", user="lovelace", account="plasma")
+    assert once(root)("accel_allocation_info", user="lovelace") == 1
+    replayed(root, tmp_path)
+    assert not re.search(b"918273|lovelace|plasma", gzip.decompress((tmp_path / "c.tar.gz").read_bytes()))
+
+
 def test_the_bridges_above_a_card_are_captured(root, tmp_path):
     amd_card(root)
     put_behind(root, A, (0x1022, 4, 8), (0x1002, 8, 16), (0x1002, 16, 16))
@@ -109,7 +127,7 @@ def test_a_capture_states_its_version_and_a_newer_one_is_refused(root, tmp_path)
 
 def test_an_archive_of_the_first_release_replays_whole(root):
     """`accel-exporter capture --demo` wrote it at 8a1e356, with that release's own reading of it."""
-    needs.unpack(needs.PROJECT / "tests/cli/capture-8a1e356.tar.gz", root)
+    needs.unpack(needs.PROJECT / "tests/commands/capture-8a1e356.tar.gz", root)
     theirs, ours = Metrics((root / "metrics.txt").read_text()), once(root)
     assert ours.by("device", "accel_device_up") == theirs.by("device", "accel_device_up")
     families = "accel_temperature_celsius", "accel_memory_used_bytes", "accel_power_limit_watts"

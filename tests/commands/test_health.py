@@ -175,7 +175,10 @@ def test_a_daemon_that_is_stopped_gives_unknown(root, daemon):
     running = daemon()
     running.process.send_signal(signal.SIGSTOP)
     try:
-        assert health("--url", running.url) == (2, f"unknown: 127.0.0.1 port {running.port}: timed out")
+        assert health("--url", running.url) == (
+            2,
+            f"unknown: 127.0.0.1 port {running.port}: no answer in 3 s",
+        )
     finally:
         running.process.send_signal(signal.SIGCONT)
 

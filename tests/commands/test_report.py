@@ -177,7 +177,7 @@ def test_a_healthy_job_of_sixteen_gpus_has_its_exact_figures_and_no_straggler(re
     assert (job["stragglers"], job["no_straggler"][:36]) == ([], "None: no device of the 16 compared s")
     assert [device["node"] for device in job["devices"][::4]] == ["n9", "n10", "n11", "n12"]
     assert "it takes two" in report("--job", "9")["no_straggler"]
-    assert server.queries() - before == 2 * queries <= 32
+    assert server.queries() - before == 2 * queries <= 34
 
 
 @pytest.mark.parametrize(

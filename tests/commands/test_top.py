@@ -91,7 +91,7 @@ def test_without_a_daemon_it_reads_the_devices_and_a_signal_restores_the_termina
     top.until("All 2 devices are healthy")
     tree.write(card, {"gpu_busy_percent": 100})
     remove_from_bus(root, B)
-    lines = top.until(lambda lines: "lost" in lines[3] and "#### 100%" in lines[4])
+    lines = top.until(lambda lines: "lost" in lines[3] and "###  100%" in lines[4])
     assert lines[3].startswith("! 1 Test Radeon")
     assert top.raw.isascii()
     assert b"level=" not in top.raw
@@ -177,7 +177,9 @@ def test_no_value_from_a_host_breaks_a_frame(sick, answering, terminal):
         if isinstance(value, dict):
             return {name: spoiled(inner, name) for name, inner in value.items()}
         if isinstance(value, list):
-            return [spoiled(inner) for inner in value]
+            return [spoiled(inner, key) for inner in value]
+        if key in ("since", "level"):
+            return value
         choices = {str: ["", HOSTILE, "x" * 500], float: [0, -1e308, 1e308, 5e-324]}.get(type(value))
         return chance.choice([value, *choices]) if choices else value
 
@@ -258,7 +260,7 @@ def test_without_the_extra_once_works_and_the_screen_says_what_to_install(root, 
     terminal("top", "--path.rootfs", root, columns=120, PYTHONPATH=str(tmp_path)).until(
         "pip install '.[top]'"
     )
-    code = "import sys, exporter.cli.serve; print(*sys.modules)"
+    code = "import sys, exporter.commands.serve; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "exporter.daemon" in loaded
-    assert not {"prompt_toolkit", "exporter.top", "exporter.api.describe"} & {*loaded}
+    assert not {"prompt_toolkit", "exporter.commands.top", "exporter.outputs.api.describe"} & {*loaded}

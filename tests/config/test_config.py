@@ -81,7 +81,7 @@ def test_a_labels_value_stays_as_typed(load):
         ("backends: {amd: {sample_rate: 5000}}", "expected a number <= 1000"),
         ("backends: {host: {colour: red}}", "backends.host.colour: unknown key"),
         ("labels: {my-rack: 1}", "labels.my-rack: a label's name has only"),
-        ("labels: {device: x}", "labels.device: the exporter's own series have this label"),
+        ("labels: {device: x}", "labels.device: every device's series has this label"),
         ("metrics: {exclude: [accel_power_wats]}", 'did you mean "accel_power_watts"?'),
         ("compat: [rocm]", "'rocm' is not possible; choose from amd, dcgm, furiosa"),
         ("web: {listen_address: 'host:port'}", "is not like :9455"),
@@ -217,3 +217,11 @@ def test_backends_are_turned_off_by_name(load):
     assert names("backends: [amd, host]", {"backends.disabled": "host"}) == {"amd"}
     with pytest.raises(UserError, match='did you mean "nvidia"'):
         load("backends: {disabled: nvidea}")
+
+
+def test_a_familys_own_label_wins_over_a_constant_one(root, stepper):
+    amd_card(root)
+    metrics = stepper(labels={"sensor": "mine", "serial": "mine"})()
+    assert metrics.labels("accel_temperature_celsius")["sensor"] == "chip"
+    assert metrics.labels("accel_power_watts")["sensor"] == "mine"
+    assert "serial" not in metrics.labels("accel_device_info")

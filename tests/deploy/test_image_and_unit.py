@@ -42,7 +42,7 @@ def test_the_dockerfiles_install_steps_and_entry_point_work_from_a_clean_copy(tm
                 needs.PROJECT / name, source / name
             )
     environment = {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    for step in re.findall(r"(?m)^RUN (.*)$", build):
+    for step in re.findall(r"(?m)^RUN (.*)$", build.replace("\\\n", "")):
         subprocess.run(step, shell=True, cwd=source, env=environment, check=True, capture_output=True)
     shutil.rmtree(source)
     entry_point = json.loads(re.search(r"(?m)^ENTRYPOINT (.*)$", final)[1])

@@ -60,8 +60,9 @@ def test_one_sick_gpu_is_named_the_others_go_on_and_it_recovers(gpus, exporter, 
     assert metrics.labels("accel_device_info", device=sick)["model"] == "NVIDIA H100 80GB HBM3"
     assert get(f"{exporter.url}/-/healthy")[0] == 200
     # A reset also restarts the GPU's counter.
-    gpus.set(1, fault=None, field83=1000)
-    assert exporter.until(states(gpus, "ok", "ok", "ok"))(ENERGY, device=sick) > before
+    gpus.set(1, fault=None, field83="1000 +1000")
+    exporter.until(states(gpus, "ok", "ok", "ok"))
+    exporter.until(lambda metrics: metrics(ENERGY, device=sick) > before)
     eventually(lambda: len(exporter.children()) == 1)
     assert exporter.log().count(f"problem={state}") == 2
 

@@ -13,7 +13,7 @@ from tests.support.trees import amd_card
 def test_a_total_is_the_sum_of_its_counters_lives(lives):
     totals, seen = Totals(), []
     for life in lives:
-        for raw in (0, *life):
+        for raw in (0, 0, *life):
             seen.append(
                 totals.update([m.PCIE_ERRORS(raw, "replay")], len(seen), 10)[m.PCIE_ERRORS.series("replay")]
             )
@@ -29,9 +29,9 @@ def test_gauges_are_summed_between_polls_and_not_across_a_gap():
 
 def test_a_summed_total_carries_on_when_the_device_starts_to_give_the_counter():
     totals = Totals()
-    polls = [[m.POWER(100)]] * 2 + [[m.POWER(100), m.ENERGY(raw)] for raw in (9000, 9400, 50, None)]
+    polls = [[m.POWER(100)]] * 2 + [[m.POWER(100), m.ENERGY(raw)] for raw in (9000, 9400, 50, 60, None)]
     joules = [totals.update(poll, 5 * n, 5).get(m.ENERGY.series()) for n, poll in enumerate(polls)]
-    assert joules == [None, 500, 500, 900, 950, None]
+    assert joules == [None, 500, 500, 900, 900, 960, None]
 
 
 @given(
@@ -48,7 +48,9 @@ def test_no_history_of_resets_wraps_and_restarts_shows_an_increase_that_did_not_
             raw = 0
         else:
             raw, happened = (raw + step) % 2**32, happened + step
-        scraped.append(totals.update([Reading(series, raw)], len(scraped), 5)[series])
+        # A fall is believed at the second reading.
+        totals.update([Reading(series, raw)], 2 * len(scraped), 5)
+        scraped.append(totals.update([Reading(series, raw)], 2 * len(scraped) + 1, 5)[series])
     assert increase(scraped) <= happened
     if scraped[0] + happened < 2**32 and series.metric is m.ECC_ERRORS:
         assert increase(scraped) == happened
@@ -56,13 +58,14 @@ def test_no_history_of_resets_wraps_and_restarts_shows_an_increase_that_did_not_
 
 def test_a_small_fall_of_an_accumulated_counter_gains_nothing():
     totals = Totals(from_zero=True)
-    polls = enumerate((5_000_000, 5_000_100, 5_000_090, 5_000_100, 40))
+    polls = enumerate((5_000_000, 5_000_100, 5_000_090, 5_000_095, 40, 50))
     assert [totals.update([m.ENERGY(raw)], n, 5)[m.ENERGY.series()] for n, raw in polls] == [
         0,
         100,
         100,
-        110,
-        150,
+        105,
+        105,
+        155,
     ]
 
 
@@ -86,3 +89,19 @@ def test_a_restart_after_a_reset_shows_no_new_error_and_no_energy_that_was_not_u
     errors = [metrics("accel_ecc_errors_total", type="uncorrected") for metrics in scrapes]
     assert (errors, increase(errors)) == ([2, 2, 0, 1, 1, 1], 1)
     assert increase([metrics("accel_energy_joules_total") for metrics in scrapes]) == 500 + 700 + 200
+
+
+def test_one_odd_reading_of_energy_gives_no_energy_no_power_and_no_reset():
+    for odd in (0, 5_000_000 + 200_000 * 5):
+        totals = Totals(from_zero=True)
+        readings = enumerate((4_999_500, 5_000_000, odd, 5_001_000, 5_001_500))
+        polls = [totals.update([m.ENERGY(raw)], 5 * n, 5) for n, raw in readings]
+        assert [poll[m.ENERGY.series()] for poll in polls] == [0, 500, 500, 1500, 2000]
+        assert [poll.get(m.POWER.series()) for poll in polls] == [None, 100, None, None, 100]
+        assert totals.reset_at < 0
+
+
+def test_an_error_count_that_reads_zero_once_is_not_counted_again():
+    totals, series = Totals(), m.ECC_ERRORS.series("corrected")
+    seen = [totals.update([Reading(series, raw)], n, 5).get(series) for n, raw in enumerate((7, 0, 7))]
+    assert seen == [7, None, 7]

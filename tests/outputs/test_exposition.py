@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.openmetrics import parser as openmetrics
 
 from exporter import metrics as m
+from exporter.backends import families as built_in
 from exporter.demo import tree
 from exporter.outputs.exposition import Encoder, render
 from tests.support import needs
@@ -37,14 +38,14 @@ def test_the_golden_exposition(root):
     npu.count(0, 1000, 400)
     tree.Tenstorrent(root, 0, C, "n150")
     tree.pci_device(root, "0000:0d:00.0", 0x10DE, 0xFFF0, "vfio-pci", 0x030200)
-    text = TIMED.sub(r"\1 0", once(root).text)
+    text = TIMED.sub(r"\1 0", once(root, "--backends=amd,furiosa,host,nvidia,tenstorrent").text)
     if os.environ.get("UPDATE_GOLDEN"):
         GOLDEN.write_text(text)
     assert text == GOLDEN.read_text()
 
 
 def test_promtool_is_silent_on_every_family_and_on_the_demo(daemon):
-    families = [metric for section in m.SECTIONS.values() for metric in section]
+    families = built_in.published()
     values = {metric.series(*("x" for _ in metric.labels)): 1 for metric in families}
     assert promtool_says(render(Encoder({}, bool).encode([((), values)]), openmetrics=False).decode()) == ""
     assert promtool_says(daemon("--demo").after_polls(2).text) == ""

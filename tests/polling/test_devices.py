@@ -127,7 +127,7 @@ def test_devices_come_go_and_return_with_their_totals(root, stepper):
         assert metrics.labels("accel_device_info", device=B)["model"] == "Test Radeon"
     tree.write(card, {"pcie_replay_count": 2})
     restore()
-    assert poll()("accel_pcie_errors_total", device=B) == 12
+    assert [poll()("accel_pcie_errors_total", device=B) for _ in range(2)] == [10, 12]
 
 
 @pytest.mark.parametrize(

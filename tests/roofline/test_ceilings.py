@@ -40,6 +40,7 @@ BANDWIDTH, PEAK = "accel_roofline_memory_bytes_per_second", "accel_roofline_peak
         *((f"AMD Instinct {name}", name) for name in ("MI100", "MI210", "MI250", "MI300A")),
         ("AMD Radeon RX 7900 XT", "RX-7900-XT"),
         ("AMD Radeon RX 7900 XTX", "RX-7900-XTX"),
+        ("AMD Instinct MI308X", "MI308X"),
         ("NVIDIA RTX A1000", None),
         ("NVIDIA RTX A4000", None),
         ("NVIDIA GeForce RTX 3090 Ti", None),
@@ -55,6 +56,17 @@ def test_a_model_gets_its_own_ceilings_and_never_a_siblings(model, name):
 
 def known_models():
     return [peaks for vendor in registry.installed_facts() for peaks in vendor.ceilings]
+
+
+def test_no_consumer_radeon_has_an_instincts_arithmetic():
+    """AMD's data sheets give RDNA cards fp64 at a sixteenth of fp32 or less, and matrix units four times fp32 at most."""
+    radeons = [
+        peaks.peak_tflops for peaks in known_models() if peaks.name.startswith("RX-") and peaks.peak_tflops
+    ]
+    assert radeons
+    for tflops in radeons:
+        assert tflops.get("fp64", 0) <= tflops["fp32"] / 15
+        assert tflops.get("fp16", 0) <= tflops["fp32"] * 4.1
 
 
 def test_every_entry_has_a_source():

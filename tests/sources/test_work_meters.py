@@ -270,7 +270,7 @@ NOISE = "step 1 of many, loss 0.5\n" * 50_000
 )
 def test_the_good_runs_are_read_among_other_output_and_bad_lines(meters, poll, name, text, errors):
     (meters / name).write_text(text)
-    metrics = poll()
+    metrics = poll.until(lambda metrics: any(counts(metrics, "k")))
     assert (counts(metrics, "k"), metrics("accel_work_file_errors")) == (list(SMALL.values()), errors)
 
 
@@ -307,7 +307,7 @@ def test_no_whole_ledger_and_no_files_runs_are_kept_as_objects(meters):
     reader = folder.MeterFolder(str(meters))
     tracemalloc.start()
     try:
-        assert reader.refresh() == ({}, 0)
+        assert reader.refresh(whole=True) == ({}, 0)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -354,3 +354,15 @@ def test_a_plain_meter_holds_flop_and_bytes_of_any_size_in_every_form(root, tmp_
         {"one": 300, "two": 4, "three": 0}
     )
     assert (metrics("accel_work_file_errors"), metrics.find("accel_work_noc_bytes_total")) == (3, [])
+
+
+def test_the_other_meters_stay_while_a_large_ledger_is_read(meters, poll):
+    (meters / "small.json").write_text(json.dumps(SMALL))
+    assert counts(poll(), "small") == list(SMALL.values())
+    row = json.dumps(point("k", SMALL, notes="x" * 1000))
+    (meters / "ledger.json").write_text('{"rows": [' + ",".join([row] * 10_000) + "]}")
+    (meters / "small.json").write_text(json.dumps(LARGE))
+    first = poll()
+    assert (counts(first, "small"), any(counts(first, "k"))) == (list(LARGE.values()), False)
+    last = poll.until(lambda metrics: any(counts(metrics, "k")))
+    assert counts(last, "k") == [10_000 * count for count in SMALL.values()]

@@ -103,18 +103,20 @@ def test_an_accelerators_id_that_matches_nothing_is_reported(root, gpus, kubelet
     assert "team/nic" not in poll.problems()
 
 
-def test_pods_that_share_a_gpu_get_a_row_each_and_only_their_measured_use(root, gpus, kubelet, stepper):
+def test_pods_that_share_a_gpu_get_a_row_each_and_only_their_measured_use(
+    root, gpus, kubelet, stepper, clock
+):
     gpus.add(process0="501 1000 60", process1="502 500 20", process2="99999 7 1")
     tree.process(root, 501, pod="team/one")
     tree.process(root, 502, pod="team/one")
     kubelet.pods = [pod("one", f"{GPU0}::0", f"{GPU0}::1"), pod("two", f"{GPU0}::2")]
     poll = stepper()
-    first, began = poll(), time.monotonic()
-    time.sleep(0.5)
+    first, began = poll(), poll.snapshot.at
+    clock.seconds += 10
     metrics = poll()
     assert metrics.by("pod", ALLOCATION) == {"one": 1, "two": 1}
     assert metrics.by("pod", MEMORY) == {"one": 1500}
-    assert metrics(BUSY, pod="one") - first(BUSY) == pytest.approx(0.8 * (time.monotonic() - began), rel=0.3)
+    assert metrics(BUSY, pod="one") - first(BUSY) == pytest.approx(0.8 * (poll.snapshot.at - began), rel=0.1)
     assert {s.name for s in metrics.samples if "pod" in s.labels and "since" not in s.labels} == {
         ALLOCATION,
         MEMORY,

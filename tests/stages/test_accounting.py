@@ -6,7 +6,8 @@ import pytest
 from exporter.demo import tree
 from tests.support import nvml
 from tests.support.kubelet import pod
-from tests.support.metrics import increase
+from tests.support.metrics import Metrics, increase
+from tests.support.running import run
 from tests.support.trees import A, B, amd_card, job_record, kfd_partitions
 
 HELD, ENERGY = "accel_workload_allocated_seconds_total", "accel_workload_energy_joules_total"
@@ -147,3 +148,21 @@ def test_the_series_of_a_holder_that_has_left_are_not_kept(root, stepper):
     poll()
     # This test's own name for it, and the argument.
     assert sys.getrefcount(series) == 2
+
+
+def test_a_holders_gpu_id_follows_its_device_when_another_is_found_late(root, kubelet, watch):
+    amd_card(root, B, 1)
+    kubelet.pods = [pod("early", B)]
+    after = watch()
+    assert after.poll().by("gpu_id", SHARE) == {"0": 1}
+    amd_card(root, A)
+    assert after.poll().by("gpu_id", SHARE) == {"1": 1}
+
+
+def test_no_holder_of_the_demo_is_busy_for_longer_than_it_holds():
+    metrics = Metrics(run("once", "--demo").stdout)
+    busy = metrics.find(ACTIVITY, activity="busy")
+    assert busy
+    for sample in busy:
+        held = metrics(HELD, **{key: text for key, text in sample.labels.items() if key != "activity"})
+        assert sample.value <= held + 1e-9

@@ -290,6 +290,13 @@ class Witness:
         self.scrapes += 1
         self.without_healthy += HEALTHY not in fresh
         self.with_child += "nvidia" in fresh
+        return HEALTHY in fresh
+
+    def watch_polls(self, count):
+        """Until so many polls have ended and the sound device is served, however slow the machine is."""
+        self.look()
+        wanted = self.polls + count
+        eventually(lambda: self.look() and self.polls >= wanted)
 
     def watch(self, seconds, pause=0):
         end = time.monotonic() + seconds

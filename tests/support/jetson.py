@@ -46,6 +46,10 @@ def module(root, part="p3768-0000+p3767-0005-super", rails=NANO_RAILS):
     others |= {"hwmon7/name": "soctherm_oc", "hwmon7/oc1_event_cnt": 0, "hwmon7/oc3_event_cnt": 379}
     tree.write(root / "sys/class/hwmon", others)
     tree.write(
-        root, {"proc/meminfo": "MemTotal: 7802816 kB\nMemAvailable: 2802816 kB", "sys/module/nvgpu/refcnt": 1}
+        root,
+        {
+            "proc/meminfo": "MemTotal: 7802816 kB\nMemFree: 1000 kB\nMemAvailable: 2802816 kB",
+            "sys/module/nvgpu/refcnt": 1,
+        },
     )
     return gpu, thermal

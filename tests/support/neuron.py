@@ -16,7 +16,7 @@ STATUSES = (
 
 def device(root, index=0, *, name="Inferentia2", cores=2, version="2.30.2.0"):
     # An Inferentia's PCI class is "other system peripheral".
-    tree.pci_device(root, f"0000:00:{0x1F - index:02x}.0", 0x1D0F, 0x7264, "neuron", 0x088000)
+    tree.pci_device(root, f"0000:00:{0x1F - index:02x}.0", 0x1D0F, 0x7264, "neuron-driver", 0x088000)
     tree.write(root, {"sys/module/neuron/version": version, f"dev/neuron{index}": b""})
     files = {
         "info/architecture/device_name": name,

@@ -82,8 +82,11 @@ int rocprofiler_create_context(id *context) { return initializing ? (context->ha
 
 int rocprofiler_configure_device_counting_service(id context, id buffer, id gpu, chooser choose, void *data) {
     if (!initializing || buffer.handle || gpu.handle == 100) return LOCKED;
-    if (!strcmp(fault, "taken"))
-        fprintf(stderr, "W ioctl.cpp:68] Device %lu could not be locked for profiling. PMC Counters may be inaccurate.\n", gpu.handle);
+    /* From ROCm 7.2.1 the lock is taken here only on request. The partitions of a GPU share it. */
+    const char *refusal = !strcmp(fault, "taken") ? "Device or resource busy"
+                          : agents[gpu.handle - 100].location & 7 ? "Operation already in progress" : NULL;
+    if (refusal && getenv("ROCPROFILER_DEVICE_LOCK_AT_START"))
+        fprintf(stderr, "W ioctl.cpp:68] Failed to lock device %lu (%s). PMC Counters may be inaccurate.\n", gpu.handle, refusal);
     contexts[context.handle].agent = gpu, contexts[context.handle].choose = choose;
     return OK;
 }

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from exporter.demo import tree
 from tests.support import needs
+from tests.support.running import eventually
 
 A, B, C = "0000:0a:00.0", "0000:0b:00.0", "0000:0c:00.0"
 
@@ -130,3 +131,19 @@ def job_record(root, job, gpus, **fields):
         root, {f"run/accel-exporter/jobs/{job}": "\n".join(f"{key}={value}" for key, value in fields.items())}
     )
     return (root / f"run/accel-exporter/jobs/{job}").unlink
+
+
+def until_read(path, value):
+    """Gives a file a new value, and returns once something has read it."""
+    draft = path.with_name(".fifo")
+    os.mkfifo(draft)
+    draft.replace(path)
+
+    def opened():
+        with suppress(OSError):
+            return os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+
+    pipe = eventually(opened)
+    tree.write(path.parent, {path.name: value})
+    os.write(pipe, f"{value}\n".encode())
+    os.close(pipe)

@@ -90,7 +90,7 @@ def test_passwords_guard_every_route_and_reach_no_log_or_page(daemon, web_file):
         basic("prom", "a\0b"),
         {"Authorization": "Basic \xe9"},
     ]
-    for path in ("/", "/metrics", "/devices", "/status.json", "/api/v1/snapshot", "/-/healthy"):
+    for path in ("/", "/metrics", "/devices", "/api/v1/snapshot", "/api/v1/snapshot", "/-/healthy"):
         assert [get(exporter.url + path, attempt)[0] for attempt in wrong] == [401] * len(wrong)
         _, sent, body = eventually(lambda: (answer := get(exporter.url + path, good))[0] == 200 and answer)  # noqa: B023
         assert sent["X-Frame-Options"] == "deny"

@@ -195,4 +195,4 @@ def test_the_manual_names_every_field():
     kinds = [
         kind for kind in vars(schema).values() if isinstance(kind, type) and issubclass(kind, msgspec.Struct)
     ]
-    assert {field for kind in kinds for field in kind.__struct_fields__} - manual == set()
+    assert {field for kind in kinds for field in kind.__struct_encode_fields__} - manual == set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -80,6 +81,9 @@ class RngdReader:
         self._sensors = hwmon.Sensors(files, SENSORS)
         self._link = pci.Link(files)
         self._counters: dict[int, tuple[int, int]] = {}
+        # What each PE counted under its earlier allocations.
+        self._earlier_cycles: Counter[int] = Counter()
+        self._earlier_busy: Counter[int] = Counter()
         self.device = replace(
             found,
             name=name,
@@ -128,12 +132,12 @@ class RngdReader:
             before = self._counters.get(pe)
             if before and (cycles < before[0] or busy < before[1]):
                 # A new allocation restarts both counters, though one may already have passed its old value.
+                self._earlier_cycles[pe] += before[0]
+                self._earlier_busy[pe] += before[1]
                 before = 0, 0
-                yield m.PE_CYCLES(0, label)
-                yield m.PE_BUSY_CYCLES(0, label)
             self._counters[pe] = cycles, busy
-            yield m.PE_CYCLES(cycles, label)
-            yield m.PE_BUSY_CYCLES(busy, label)
+            yield m.PE_CYCLES(self._earlier_cycles[pe] + cycles, label)
+            yield m.PE_BUSY_CYCLES(self._earlier_busy[pe] + busy, label)
             if occupied == 0:
                 ratios.append(0.0)
             elif before and cycles > before[0]:

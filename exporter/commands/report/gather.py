@@ -63,7 +63,8 @@ def of_job(store: Store, scope: Scope, title: str) -> Report | None:
         "cycles": scope.gain(m.WORKLOAD_CYCLES, PLACE),
         "throttled": scope.gain(m.WORKLOAD_THROTTLED, (*PLACE, "reason")),
         "link_errors": scope.gain(m.WORKLOAD_LINK_ERRORS, PLACE),
-        "share": scope.samples(m.WORKLOAD_SHARE),
+        "share": scope.last(m.WORKLOAD_SHARE),
+        "samples": scope.samples(m.WORKLOAD_SHARE),
         "until": f"max by ({','.join(ACCOUNT)}) ({scope.last(m.WORKLOAD_UNTIL)})",
         "meter": f"max by ({','.join(ACCOUNT)}) ({scope.last(m.WORKLOAD_METER)})",
         "resumed": f"max by ({','.join(ACCOUNT)}) ({scope.last(m.WORKLOAD_RESUMED)})",
@@ -73,7 +74,7 @@ def of_job(store: Store, scope: Scope, title: str) -> Report | None:
     if not usages:
         return None
     # A device's id or model can be wrong for the first polls, so the series with the most samples counts.
-    by_samples = sorted(answers["share"], key=lambda row: row[1])
+    by_samples = sorted(answers["samples"], key=lambda row: row[1])
     identity = {_key(labels, PLACE): labels for labels, _ in by_samples}
     rows = [
         DeviceRow(

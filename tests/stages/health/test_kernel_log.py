@@ -68,7 +68,7 @@ def test_an_earlier_xid_has_its_own_time_and_is_over_when_old_or_when_the_driver
     after = logged()
     after()
     (finding,) = after.poll.snapshot.devices[0].health.findings
-    assert finding.since == pytest.approx(time.time() - 600, abs=30)
+    assert finding.since.timestamp() == pytest.approx(time.time() - 600, abs=30)
     assert finding.evidence == f"the kernel logged: {XID}48, DBE\\x1b[2J"
     assert logged(remember="9m")() == {}
     gpus.set(0, field230=0)
@@ -121,3 +121,12 @@ def test_a_log_that_cannot_be_read_is_reported_with_its_fix(root, logged):
     poll = logged().poll
     assert poll()("accel_exporter_backend_up", backend="kernel_log") == 0
     assert "CAP_SYSLOG" in poll.problems()
+
+
+def test_the_evidence_names_no_process(gpus, kmsg, logged):
+    gpus.add()
+    kmsg(f"{XID}119, pid=2024380, name=secret,job, Timeout after 6s")
+    after = logged()
+    after()
+    (finding,) = after.poll.snapshot.devices[0].health.findings
+    assert finding.evidence == f"the kernel logged: {XID}119, Timeout after 6s"

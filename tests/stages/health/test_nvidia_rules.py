@@ -177,6 +177,8 @@ def test_an_xid_outlasts_a_flood_of_harmless_ones_and_has_its_ways_to_end(gpus, 
         assert after(240) == {}
     elif ending == "energy restarts":
         gpus.set(0, field83=1000)
+        assert after(5) == {"xid_reset": "failed"}
+        gpus.set(0, field83=2000)
     elif ending == "recovery action":
         gpus.set(0, field230=1)
         assert after(5) == {"xid_reset": "failed", "reset_required": "failed"}
@@ -244,3 +246,14 @@ def test_an_hour_of_changing_load_with_restarts_and_reloads_has_no_finding(gpus,
             if turn % 100 == 50:
                 after.poll.engine.configure(loader.load({"config.file": str(config_file())}, {}))
         after.poll.close()
+
+
+def test_an_energy_counter_that_reads_zero_for_a_while_is_no_reset_and_no_energy(gpus, watch):
+    gpus.add(SOUND, field83=10**12)
+    after = watch()
+    after()
+    gpus.set(0, xid0=119)
+    for millijoules in (10**12 + 10**6, 0, 0, 10**12 + 2 * 10**6):
+        gpus.set(0, field83=millijoules)
+        assert after(5) == {"xid_reset": "failed"}
+    assert after.poll()("accel_energy_joules_total") == 10**9 + 2000

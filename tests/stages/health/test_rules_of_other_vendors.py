@@ -148,7 +148,7 @@ def test_another_packages_backend_gets_the_common_rules_and_its_own(plugin, watc
     plugin(
         "x",
         """
-        from exporter.model.vendor import Reads, Rule, Vendor
+        from exporter.vendor import Reads, Rule, Vendor
         HOT = Reads(metrics.TEMPERATURE, "its {label} is at {value} C", ("chip",), above=99)
 
         class Backend(Base):
