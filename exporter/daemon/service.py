@@ -13,6 +13,7 @@ import structlog
 
 from exporter import __version__
 from exporter.config.loader import Config
+from exporter.daemon import systemd
 from exporter.daemon.engine import Engine
 from exporter.daemon.vitals import Vitals
 from exporter.model import catalogue as m
@@ -104,7 +105,10 @@ class Daemon:
         own = [m.POLLS(self._polls), m.CONFIG_OK(int(self._config_ok))]
         if self._vitals:
             own += attempt(self._vitals.read).value or ()
+        was_ready = self._publisher.ready
         self._publisher.publish(snapshot.adding(known(*own)))
+        if self._publisher.ready and not was_ready:
+            systemd.notify_ready()
 
     def _load_again(self) -> None:
         self._config_ok = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -20,6 +21,11 @@ AER_FILES = {
     "nonfatal": ("aer_dev_nonfatal", "TOTAL_ERR_NONFATAL"),
     "fatal": ("aer_dev_fatal", "TOTAL_ERR_FATAL"),
 }
+# For a fatal error, Linux 6.1 reads nothing from the device, and so counts it only here.
+ROOT_PORT_FATAL = "aer_rootport_total_err_fatal"
+MAX_BRIDGES = 8
+# A function's folder, and in it the address of its device.
+FUNCTION = re.compile(r"([0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2})\.[0-7]")
 
 
 class Link:
@@ -95,16 +101,37 @@ class Link:
         """The kernel's counts."""
         if self._errors is None:
             self._functions = [f for f in self._functions if f.text(AER_FILES["correctable"][0])]
-            self._errors = SlowReadings(
-                *(partial(self._count, kind) for kind in AER_FILES if self._functions)
-            )
+            self._root_port, self._shares_port = _root_port(self._edge)
+            kinds = list(AER_FILES) if self._functions else ["fatal"] if self._root_port else []
+            self._errors = SlowReadings(*(partial(self._count, kind) for kind in kinds))
         return iter(self._errors.read())
 
     def _count(self, severity: str) -> Iterator[Reading]:
         file, key = AER_FILES[severity]
         texts = [function.text(file) or "" for function in self._functions]
         counts = [parse_count(text.partition(f"{key} ")[2].partition("\n")[0]) for text in texts]
-        yield m.PCIE_AER_ERRORS(whole_sum(counts), severity)
+        count = whole_sum(counts)
+        if severity == "fatal" and self._root_port:
+            at_port = self._root_port.integer(ROOT_PORT_FATAL)
+            if self._shares_port:
+                yield m.PCIE_SHARED_FATAL(at_port)
+            else:
+                count = None if at_port is None else max(count or 0, at_port)
+        yield m.PCIE_AER_ERRORS(count, severity)
+
+
+def _root_port(device: Files) -> tuple[Files | None, bool]:
+    """The root port if it counts errors, and whether other devices are below it too."""
+    port, shared = _parent(device), False
+    for _ in range(MAX_BRIDGES):
+        if not _is_bridge(port):
+            break
+        below = {match[1] for match in map(FUNCTION.fullmatch, port.names()) if match}
+        shared = shared or len(below) > 1
+        if port.text(ROOT_PORT_FATAL):
+            return port, shared
+        port = _parent(port)
+    return None, False
 
 
 def _parent(files: Files) -> Files:

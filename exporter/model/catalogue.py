@@ -121,6 +121,9 @@ PCIE_ERRORS = _metric(
     accumulated=True)
 PCIE_AER_ERRORS = _metric(
     "accel_pcie_aer_errors_total", "Errors that the kernel's AER counted for the device.", "severity")
+PCIE_SHARED_FATAL = _metric(
+    "accel_pcie_shared_port_fatal_errors_total",
+    "Fatal AER errors of any device below the root port, where the device shares that port.")
 LINK_BYTES = _metric(
     "accel_link_bytes_total", "Traffic on an NVLink or XGMI link.", "direction", "link",
     accumulated=True)

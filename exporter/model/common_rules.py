@@ -68,7 +68,12 @@ RULES = (
     Rule(
         name="pcie_fatal", level="failed", action="reboot", source=AER,
         when=(Gains(m.PCIE_AER_ERRORS, "the kernel counted a fatal PCIe error", ("fatal",)),),
-        meaning="The kernel counts a new fatal AER error.", advice=f"Reboot. {RESEAT}"),
+        meaning="The kernel counts a new fatal AER error, at the device or at a root port that has only this device.", advice=f"Reboot. {RESEAT}"),
+    Rule(
+        name="pcie_fatal_nearby", level="degraded", action="watch", source=AER,
+        when=(Gains(m.PCIE_SHARED_FATAL, "the root port that it shares with other devices counted a fatal PCIe error"),),
+        meaning="A root port with several devices below it counts a new fatal AER error, which may be any one's.",
+        advice="Run dmesg | grep AER, which names the device. If it is this one, reboot and reseat it."),
     Rule(
         name="thermal_throttling", level="degraded", action="cool", wait=40, flickers=True,
         when=(Reads(m.THROTTLED, "heat holds its clocks down", ("thermal",)),),

@@ -12,8 +12,11 @@ LONGEST_PAUSE_POLLS = 64
 
 
 class OpenFiles:
-    def __init__(self, proc: Files) -> None:
+    """With an AppArmor `profile`, only processes under that profile are looked at."""
+
+    def __init__(self, proc: Files, profile: str = "") -> None:
         self._proc = proc
+        self._profile = profile
         self._prefixes: tuple[str, ...] = ()
         self._poll = 0
         self._due: dict[str, tuple[int, int]] = {}
@@ -60,6 +63,9 @@ class OpenFiles:
                 break
 
     def _look(self, pid: str) -> None:
+        if self._profile and not (self._proc.text(f"{pid}/attr/current") or "").startswith(self._profile):
+            self._held.pop(pid, None)
+            return
         links = ((fd, self._proc.link(f"{pid}/fd/{fd}")) for fd in self._proc.names(f"{pid}/fd"))
         nodes = {fd: node for fd, node in links if node and node.startswith(self._prefixes)}
         if nodes:

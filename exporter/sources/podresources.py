@@ -19,7 +19,9 @@ MESSAGES: rpc.Messages = {
     "Resource": {"cdi_devices": (1, "repeated CdiDevice"), "driver": (2, "string"), "device": (4, "string")},
     "CdiDevice": {"name": (1, "string")},
 }
-FIX = "The exporter must run as root, or in the socket's group, with the socket's folder mounted."
+FIX = (
+    "Only root may use it. Under systemd, add deploy/systemd/kubelet.conf; in the chart, set kubelet.enabled."
+)
 
 
 def list_claims(method: rpc.Method, path: str, timeout: float) -> tuple[Claim, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ SEARCH_SHARE = 0.004
 # A workload's busy time is remembered for this many polls without a process, such as between job steps.
 GRACE_POLLS = 12
 CAP_SYS_PTRACE = 19
+RUNTIME_PROFILES = re.compile(r"cri-containerd\.apparmor\.d|(docker|crio|containers)-default.*")
 DRM_NODES = "/dev/dri/"
 _OF_PROCESSES = frozenset((m.PID_HOLDS, m.PID_MEMORY, m.PID_BUSY))
 
@@ -50,7 +52,10 @@ class ProcessSource:
 
     def __init__(self, root: Files) -> None:
         self._root = root
-        self._open_files = OpenFiles(root / "proc")
+        # A container runtime's own profile allows a look only at its peers, and logs each refusal.
+        profile = _confining_profile(root)
+        self._confined_by = profile if RUNTIME_PROFILES.fullmatch(profile) else ""
+        self._open_files = OpenFiles(root / "proc", self._confined_by)
         self._clients: dict[tuple[str, int], fdinfo.Client] = {}
         # Each workload's busy seconds, and the poll in which it was last seen.
         self._seconds: dict[tuple[Place, Holder], tuple[float, int]] = {}
@@ -58,7 +63,6 @@ class ProcessSource:
         self._gap = ReadingGap()
         self._poll = 0
         self._signs_of_use: object = None
-        self._confined_by = ""
 
     def read(self, snapshot: Snapshot, settings: Settings) -> Result | None:
         if not (snapshot.devices and self._root.inode("proc")):

@@ -35,7 +35,8 @@ class WorkloadStage:
             return snapshot
         if not (snapshot.uses or snapshot.claims or self._published):
             return snapshot.adding(known(m.WORKLOADS_DROPPED(0)))
-        uses, claimed = _uses(snapshot), _claimed(snapshot, config)
+        uses = _uses(snapshot)
+        claimed = _with_init_containers(_claimed(snapshot, config), uses)
         # A pod that the kubelet has placed on a device is not listed again for its processes.
         placed = {(place.device, holder.pod) for place, holder in claimed if holder.pod}
         held = claimed | {row for row in uses if any(row[1]) and (row[0].device, row[1].pod) not in placed}
@@ -81,6 +82,24 @@ class WorkloadStage:
         self._sizes = sizes
         dropped = known(m.WORKLOADS_DROPPED(max(len(rows) - limit, 0)))
         return replace(snapshot.adding(dropped), devices=tuple(views))
+
+
+def _with_init_containers(claimed: set[Row], used: dict[Row, Use]) -> set[Row]:
+    """The kubelet lists only the container that gets a device last, also while an init container has it."""
+    unlisted = {
+        (place, holder.namespace, holder.pod): holder
+        for place, holder in used
+        if holder.pod and (place, holder) not in claimed
+    }
+    return {
+        (
+            place,
+            holder
+            if (place, holder) in used
+            else unlisted.get((place, holder.namespace, holder.pod), holder),
+        )
+        for place, holder in claimed
+    }
 
 
 def _size(view: DeviceView, partition: str) -> float | None:

@@ -3,9 +3,8 @@
 import json
 import os
 import re
-import ssl
 import subprocess
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 import yaml
@@ -13,6 +12,7 @@ import yaml
 from exporter.config import loader
 from exporter.demo import tree
 from tests.support import dashboards, needs
+from tests.support.cluster import Cluster
 from tests.support.kubelet import pod
 from tests.support.running import Daemon, Process, eventually, free_port, get, run
 from tests.support.trees import A, B, amd_card, host
@@ -61,86 +61,12 @@ def custom_resource(kind):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """Runs kubectl or helm against a fresh API server on loopback."""
-    folder = tmp_path_factory.mktemp("cluster")
-    etcd, peers, api = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
-    programs = {
-        name: needs.program(name)
-        for name in ("etcd", "kube-apiserver", "kubectl", "helm", "openssl", "kube-controller-manager")
-    }
-    subprocess.run([programs["openssl"], "genrsa", "-out", folder / "key"], check=True, capture_output=True)
-    kubeconfig = {
-        "current-context": "test",
-        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        "clusters": [
-            {
-                "name": "test",
-                "cluster": {"server": f"https://127.0.0.1:{api}", "certificate-authority": "apiserver.crt"},
-            }
-        ],
-        "users": [{"name": "test", "user": {"token": "token"}}],
-    }
-    tree.write(folder, {"tokens": "token,test,1,system:masters", "kubeconfig": yaml.safe_dump(kubeconfig)})
-    etcd_flags = {
-        "data-dir": folder / "etcd",
-        "listen-client-urls": etcd,
-        "advertise-client-urls": etcd,
-        "listen-peer-urls": peers,
-    }
-    api_flags = {
-        "etcd-servers": etcd,
-        "bind-address": "127.0.0.1",
-        "advertise-address": "127.0.0.1",
-        "secure-port": api,
-        "cert-dir": folder,
-        "token-auth-file": folder / "tokens",
-        "endpoint-reconciler-type": "none",
-        "allow-privileged": "true",
-        "disable-admission-plugins": "ServiceAccount,TaintNodesByCondition",
-        "service-account-issuer": "https://issuer.invalid",
-        "service-account-key-file": folder / "key",
-        "service-account-signing-key-file": folder / "key",
-    }
-
-    def command(name, *arguments, stdin=None, check=True):
-        environment = {**os.environ, "KUBECONFIG": str(folder / "kubeconfig"), "HOME": str(folder)}
-        done = subprocess.run(
-            [programs[name], *map(str, arguments)],
-            input=stdin,
-            env=environment,
-            capture_output=True,
-            text=True,
-        )
-        assert not (check and done.returncode), done.stderr
-        return done
-
+    command = Cluster(tmp_path_factory.mktemp("cluster"))
     with ExitStack() as stack:
-        for name, flags in (("etcd", etcd_flags), ("kube-apiserver", api_flags)):
-            stack.enter_context(
-                closing(
-                    Process(
-                        [programs[name], *(f"--{k}={v}" for k, v in flags.items())], folder / f"{name}.log"
-                    )
-                )
-            )
-        eventually(lambda: (folder / "apiserver.key").exists(), 90)
-        trust = ssl.create_default_context(cafile=folder / "apiserver.crt")
-        eventually(
-            lambda: (
-                get(f"https://127.0.0.1:{api}/readyz", {"Authorization": "Bearer token"}, trust)[0] == 200
-            ),
-            90,
-        )
-        command(
-            "kubectl",
-            "apply",
-            "-f",
-            "-",
-            stdin=yaml.safe_dump_all(
-                map(custom_resource, ("ServiceMonitor", "PodMonitor", "PrometheusRule"))
-            ),
-        )
+        command.start(stack)
+        kinds = map(custom_resource, ("ServiceMonitor", "PodMonitor", "PrometheusRule"))
+        command("kubectl", "apply", "-f", "-", stdin=yaml.safe_dump_all(kinds))
         command("kubectl", "wait", "--for=condition=established", "crd", "--all")
-        command.controller = [programs["kube-controller-manager"], f"--kubeconfig={folder}/kubeconfig"]
         yield command
 
 
@@ -169,6 +95,7 @@ def grants(spec, writable=()):
     security = container["securityContext"]
     assert security["readOnlyRootFilesystem"]
     assert security["capabilities"]["drop"] == ["ALL"]
+    writable = *writable, "/var/lib/accel-exporter"
     assert all(mount.get("readOnly") or mount["mountPath"] in writable for mount in container["volumeMounts"])
     assert {name for amounts in container["resources"].values() for name in amounts} == {"cpu", "memory"}
     flags = {
@@ -177,7 +104,11 @@ def grants(spec, writable=()):
         "privileged": security["privileged"],
     }
     flags["nvidia"] = spec.get("runtimeClassName")
-    paths = {volume["hostPath"]["path"] for volume in spec["volumes"] if "hostPath" in volume}
+    paths = {
+        volume["hostPath"]["path"]
+        for volume in spec["volumes"]
+        if "hostPath" in volume and volume["name"] != "state"
+    }
     return {*(name for name, on in flags.items() if on), *security["capabilities"].get("add", ()), *paths} - {
         "/sys",
         "/proc/stat",
@@ -186,23 +117,26 @@ def grants(spec, writable=()):
 
 
 def start_container(own, objects, root, tmp_path):
-    """Lays out the container's mounts in a folder, with `root` as the host, and runs its arguments."""
+    """Lays out the container's mounts in a folder, with `root` as the host, and runs it."""
     spec = objects["DaemonSet", ""]["spec"]["template"]["spec"]
     (container,) = spec["containers"]
     volumes = {volume["name"]: volume for volume in spec["volumes"]}
     for mount in container["volumeMounts"]:
         volume, place = volumes[mount["name"]], tmp_path / f"container{mount['mountPath']}"
-        if "hostPath" in volume:
+        if mount["name"] == "state":
+            place.mkdir(parents=True)
+        elif "hostPath" in volume:
             tree.link(place, root / volume["hostPath"]["path"][1:])
         else:
             tree.write(
                 place, objects["ConfigMap", ""]["data"] if "configMap" in volume else {"web.yaml": "{}"}
             )
-    arguments = [
-        re.sub(r"=:\d+", "=127.0.0.1:0", word).replace("=/", f"={tmp_path}/container/")
-        for word in container["args"]
-    ]
-    return container, own(Daemon(tmp_path / "container.log", *arguments, "--poll.interval=200ms"))
+    given = {one["name"]: one["value"] for one in container["env"] if "value" in one}
+    environment = os.environ | {
+        name: re.sub("^/", f"{tmp_path}/container/", text) for name, text in given.items()
+    }
+    arguments = *container.get("args", ()), "--poll.interval=200ms"
+    return container, own(Daemon(tmp_path / "container.log", *arguments, env=environment))
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
@@ -215,6 +149,7 @@ def test_each_switch_installs_grants_only_its_own_and_starts_the_exporter(
     amd_card(root)
     gpus.add()
     host(root)
+    tree.write(root, {"dev/kmsg": ""})
     tree.drm_client(tree.process(root, 100, pod="team/seen", nodes=["/dev/dri/renderD128"]), A, 1, 1, 4096)
     kubelet.pods = [pod("placed", A)]
     (root / "c").mkdir()

@@ -77,3 +77,19 @@ def test_a_card_keeps_its_error_counts_behind_a_switch_that_has_none(root, stepp
             "nonfatal": 2,
             "fatal": 1,
         }
+
+
+@pytest.mark.parametrize(
+    ("neighbour", "found"), [(False, {"pcie_fatal": "failed"}), (True, {"pcie_fatal_nearby": "degraded"})]
+)
+def test_a_fatal_error_that_only_the_root_port_counts_is_a_finding(root, watch, neighbour, found):
+    aer(amd_card(root), 0)
+    card = put_behind(root, A, (0x8086, 16, 16), (0x1000, 16, 16), (0x1000, 16, 16))
+    port = card.parents[2]
+    tree.write(port, {"aer_rootport_total_err_fatal": 0})
+    if neighbour:
+        (card.parents[1] / "0000:82:01.0").mkdir()
+    after = watch()
+    assert after(30) == {}
+    tree.write(port, {"aer_rootport_total_err_fatal": 1})
+    assert after(30) == found

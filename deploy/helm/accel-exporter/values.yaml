@@ -7,6 +7,11 @@ imagePullSecrets: []
 # By default the pod runs as nobody, without capabilities, and sees the host's /sys, /proc/stat and
 # /proc/meminfo, read-only. Each switch below grants more, and says what.
 
+state:
+  # Where on each node findings and accounts outlive the pod. Grants: a folder in it for this release, and an init
+  # container that runs chown on that folder as root. With "", they last only as long as the pod.
+  directory: /var/lib/accel-exporter-pods
+
 kubelet:
   # Which pod holds which device. Grants: user root (no capability), and the kubelet's PodResources socket.
   enabled: false
@@ -19,7 +24,7 @@ processes:
   enabled: false
 
 deviceNodes:
-  # AMD perf blocks, MI300 partitions, and a Gaudi's utilization, memory and power. Grants: a privileged root
+  # AMD perf blocks, MI300 partitions, the kernel's log, and a Gaudi's utilization, memory and power. Grants: a privileged root
   # container with the host's /dev, which is Kubernetes' only way to open a device without taking it from the workloads.
   enabled: false
 

@@ -13,6 +13,7 @@ TPU_RUNTIME_UP = Metric(
 # The common families that its devices can have, for the manual. Those that are derived from them are not listed.
 COMMON = (
     m.UTILIZATION, m.PE_UTILIZATION, m.MEMORY_USED, m.MEMORY_TOTAL, m.MEMORY_BANDWIDTH, m.PCIE_AER_ERRORS,
+    m.PCIE_SHARED_FATAL,
     m.PEAK_FLOPS,
 )
 # fmt: on

@@ -101,6 +101,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}
 {{- $workloads := dict "kubelet" .Values.kubelet.enabled "processes" .Values.processes.enabled -}}
 {{- $config := dict "backends" (deepCopy $backends) "workloads" $workloads -}}
+{{- if include "accel.privileged" . }}{{ $_ := set $config "health" (dict "kernel_log" true) }}{{ end -}}
 {{- if .Values.dcgmCounters }}{{ $config = merge $config (dict "compat" "dcgm" "compat_counters" "counters.csv") }}{{ end -}}
 {{- $config = mergeOverwrite $config (deepCopy .Values.config) -}}
 {{- with $backends.disabled }}{{ $_ := set $config.backends "disabled" . }}{{ end -}}

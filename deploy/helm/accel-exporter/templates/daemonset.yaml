@@ -19,6 +19,8 @@
 {{- if eq (int $podSecurity.runAsUser) 0 }}{{ $_ := set $podSecurity "runAsNonRoot" false }}{{ end }}
 {{- $selector := include "accel.selector" . | fromYaml }}
 {{- with .kind }}{{ $_ := set $selector "app.kubernetes.io/component" . }}{{ end }}
+{{- $state := dig "directory" "/var/lib/accel-exporter-pods" ($v.state | default dict) }}
+{{- $user := dig "runAsUser" $podSecurity.runAsUser $security }}
 {{- $readyFile := and $v.nvidia.enabled $v.nvidia.readyFile }}
 ---
 apiVersion: apps/v1
@@ -57,8 +59,25 @@ spec:
       {{- end }}
       {{- include "accel.affinity" . | nindent 6 }}
       securityContext: {{ toJson $podSecurity }}
-      {{- if $readyFile }}
+      {{- if or $readyFile $state }}
       initContainers:
+      {{- end }}
+      {{- if $state }}
+        # The kubelet makes a host folder for root, and the switches decide which user the exporter is.
+        - name: own-state
+          {{- include "accel.image" . | nindent 10 }}
+          command: [chown, -R, "{{ int $user }}", /state]
+          resources: {{ toJson $v.resources }}
+          securityContext:
+            runAsUser: 0
+            runAsNonRoot: false
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL], add: [CHOWN, DAC_OVERRIDE]}
+          volumeMounts:
+            - {name: state, mountPath: /state}
+      {{- end }}
+      {{- if $readyFile }}
         - name: wait-for-driver
           {{- include "accel.image" . | nindent 10 }}
           command: [sh, -c, 'until [ -e "$0" ]; do sleep 5; done', {{ printf "/ready/%s" (base $readyFile) | quote }}]
@@ -70,20 +89,21 @@ spec:
       containers:
         - name: accel-exporter
           {{- include "accel.image" . | nindent 10 }}
-          args:
-            - --config.file=/etc/accel-exporter/config.yaml
-            - --path.rootfs=/host
-            - --web.listen-address=:{{ $v.port }}
+          {{- with $v.extraArgs }}
+          args: {{ toJson . }}
+          {{- end }}
+          # Variables, and not flags, so that a command under `kubectl exec` has the same settings.
+          env:
+            - {name: ACCEL_EXPORTER_CONFIG_FILE, value: /etc/accel-exporter/config.yaml}
+            - {name: ACCEL_EXPORTER_PATH_ROOTFS, value: /host}
+            - {name: ACCEL_EXPORTER_WEB_LISTEN_ADDRESS, value: ":{{ $v.port }}"}
+            - {name: STATE_DIRECTORY, value: /var/lib/accel-exporter}
             {{- if $v.webConfigSecret }}
-            - --web.config.file=/etc/accel-exporter-web/web.yaml
+            - {name: ACCEL_EXPORTER_WEB_CONFIG_FILE, value: /etc/accel-exporter-web/web.yaml}
             {{- end }}
             {{- if ($v.work).directory }}
-            - --work.directory=/host/work
+            - {name: ACCEL_EXPORTER_WORK_DIRECTORY, value: /host/work}
             {{- end }}
-            {{- range $v.extraArgs }}
-            - {{ quote . }}
-            {{- end }}
-          env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             {{- if $v.nvidia.enabled }}
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
@@ -97,15 +117,19 @@ spec:
             {{- end }}
           ports:
             - {name: metrics, containerPort: {{ $v.port }}}
+          startupProbe:
+            {{- include "accel.probe" (dict "root" . "path" "/-/healthy") | nindent 12 }}
+            periodSeconds: 2
+            failureThreshold: 90
           livenessProbe:
             {{- include "accel.probe" (dict "root" . "path" "/-/healthy") | nindent 12 }}
-            initialDelaySeconds: 10
           readinessProbe:
             {{- include "accel.probe" (dict "root" . "path" "/-/ready") | nindent 12 }}
           resources: {{ toJson $v.resources }}
           securityContext: {{ toJson $security }}
           volumeMounts:
             - {name: config, mountPath: /etc/accel-exporter, readOnly: true}
+            - {name: state, mountPath: /var/lib/accel-exporter}
             {{- if $v.webConfigSecret }}
             - {name: web, mountPath: /etc/accel-exporter-web, readOnly: true}
             {{- end }}
@@ -117,6 +141,11 @@ spec:
             {{- end }}
       volumes:
         - {name: config, configMap: {name: {{ include "accel.name" . }}{{ .suffix }}}}
+        {{- if $state }}
+        - {name: state, hostPath: {path: {{ printf "%s/%s.%s" $state .Release.Namespace .Release.Name | quote }}, type: DirectoryOrCreate}}
+        {{- else }}
+        - {name: state, emptyDir: {}}
+        {{- end }}
         {{- with $v.webConfigSecret }}
         - {name: web, secret: {secretName: {{ quote . }}}}
         {{- end }}
