@@ -53,8 +53,11 @@ compat_prefix: "" # In front of the names of --compat amd, such as amd_.
 health: # See docs/health.md.
   expect: # The number of devices that the node must have: 8, or by vendor, {nvidia: 8}.
   findings: {} # Other levels: failed, degraded or off. For example {pcie_narrow: failed, ecc_storm: off}
-  remember: 1h # How long a finding lasts after its event, or after its last evidence.
+  remember: 1h # How long a degraded finding lasts after its event, or after its last evidence.
   kernel_log: false # Also read /dev/kmsg, which takes CAP_SYSLOG.
+
+state:
+  directory: # Where findings and accounts outlast a restart. docs/state.md gives the default.
 
 workloads:
   kubelet: true # Ask the kubelet, if the socket's folder exists.

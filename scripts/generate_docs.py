@@ -268,7 +268,9 @@ def findings():
 def advice():
     vendors = {}
     for vendor, rule in every_rule():
-        vendors.setdefault((code(rule.name), code(rule.action), rule.advice), vendor)
+        vendors.setdefault(
+            (code(rule.name), code(rule.action), rule.advice.replace("{device}", "DEVICE")), vendor
+        )
     rows = ((name, vendor, action, text) for (name, action, text), vendor in vendors.items())
     return table(["Finding", "Vendor", "Action", "What to do"], rows)
 

@@ -24,7 +24,7 @@ QUIET = "--disable-background-networking", "--disable-component-update", "--disa
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-for name in [name for name in os.environ if name.startswith("ACCEL_EXPORTER_")]:
+for name in [name for name in os.environ if name.startswith(("ACCEL_EXPORTER_", "STATE_DIRECTORY"))]:
     del os.environ[name]
 
 
@@ -200,8 +200,8 @@ def answering():
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
-                requests.append((self.path, self.headers))
-                self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                requests.append((self.path, self.headers, body))
                 self.send_response(status)
                 self.end_headers()
                 self.wfile.write(answer if isinstance(answer, bytes) else json.dumps(answer).encode())

@@ -1,4 +1,5 @@
 # The exporter decides what is a fault; docs/health.md has its rules. These alerts pass its findings on.
+# deploy/alertmanager/alertmanager.yaml makes one notification of those that one incident fires.
 groups:
   - name: accel-exporter.alerts
     rules:
@@ -8,6 +9,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} has fallen off the bus."
+          description: &finding >-
+            Action: {{ $labels.action }}.
+            {{- with $labels.serial }} Serial number: {{ . }}.{{ end }}
+            {{- with $labels.hit }} It hit {{ . }}.{{ end }}
+            {{- with $labels.command }} On the node, run: {{ . }}{{ end }}
           runbook_url: docs/runbook.md#acceleratorlost
 
       - alert: AcceleratorHung
@@ -16,6 +22,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} does not answer."
+          description: *finding
           runbook_url: docs/runbook.md#acceleratorhung
 
       - alert: AcceleratorWithoutDriver
@@ -39,6 +46,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} had an uncorrected ECC error."
+          description: *finding
           runbook_url: docs/runbook.md#acceleratoruncorrectedecc
 
       - alert: AcceleratorDeferredEcc
@@ -46,6 +54,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} found corrupted memory that nothing has used yet."
+          description: *finding
           runbook_url: docs/runbook.md#acceleratordeferredecc
 
       - alert: AcceleratorFatalXid
@@ -53,6 +62,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} reported an XID that needs a {{ $labels.action }}."
+          description: *finding
           runbook_url: docs/runbook.md#acceleratorfatalxid
 
       - alert: AcceleratorThermalThrottling
@@ -61,6 +71,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} is slowed by heat most of the time."
+          description: *finding
           runbook_url: docs/runbook.md#acceleratorthermalthrottling
 
       - alert: AcceleratorPcieLinkNarrowed
@@ -69,6 +80,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} works on fewer PCIe lanes than it should."
+          description: *finding
           runbook_url: docs/runbook.md#acceleratorpcielinknarrowed
 
       # These two take every finding that has no alert of its own above.
@@ -80,6 +92,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} should take no new work: {{ $labels.finding }} {{ $labels.device }}"
+          description: *finding
           runbook_url: docs/runbook.md#acceleratorfailed
 
       - alert: AcceleratorDegraded
@@ -91,14 +104,22 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} can work, and someone should look: {{ $labels.finding }} {{ $labels.device }}"
+          description: *finding
           runbook_url: docs/runbook.md#acceleratordegraded
 
       - alert: AcceleratorStalled
-        expr: accel_bottleneck{kind="stalled"}
+        expr: |
+          accel_allocation_info * on (instance, vendor, device, partition) group_left (kind) accel_bottleneck{kind="stalled"}
+            or on (instance, vendor, device, partition)
+          accel_bottleneck{kind="stalled"}
         for: 3m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} reads as busy and does nothing; its job may hang."
+          description: &holder >-
+            {{ with $labels.pod }}Pod {{ $labels.namespace }}/{{ . }} holds it.{{ end }}
+            {{- with or $labels.slurm_job $labels.pbs_job $labels.lsf_job }}Job {{ . }} holds it.{{ end }}
+            On the node, run: accel-exporter top --once
           runbook_url: docs/runbook.md#acceleratorstalled
 
       - alert: AcceleratorAllocatedButIdle
@@ -110,6 +131,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.vendor }} {{ $labels.device }} on {{ $labels.instance }} has been held and idle for an hour."
+          description: *holder
           runbook_url: docs/runbook.md#acceleratorallocatedbutidle
 
       - alert: AccelExporterStalled
@@ -120,6 +142,14 @@ groups:
           summary: "The exporter on {{ $labels.instance }} has stopped polling."
           runbook_url: docs/runbook.md#accelexporterstalled
 
+      - alert: AccelExporterStateTrouble
+        expr: accel_exporter_backend_up{backend="state"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The exporter on {{ $labels.instance }} cannot use its state folder."
+          description: "A restart may forget findings and accounts. On the node, run: accel-exporter doctor"
+          runbook_url: docs/runbook.md#accelexporterstatetrouble
       - alert: AccelExporterDown
         expr: up == 0 and on (job, instance) last_over_time(accel_exporter_build_info[6h])
         for: 5m

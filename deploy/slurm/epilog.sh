@@ -8,7 +8,6 @@
 ) > /dev/null 2>&1
 
 [ -x "${0%/*}/health-check.sh" ] || exit 0
-# The daemon sees a fault of the job's last moments at its next poll. Make this longer than poll.interval.
-[ -z "${SLURM_JOB_GPUS:-}" ] || /bin/sleep 6
-"${0%/*}/health-check.sh"
+# After a job with GPUs the daemon reads them at once, so that a fault of the job's last moments is seen.
+"${0%/*}/health-check.sh" ${SLURM_JOB_GPUS:+--fresh}
 exit 0

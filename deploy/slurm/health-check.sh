@@ -13,7 +13,7 @@ mark="accel-exporter"
 [ ! -x "${0%/*}/forget-jobs.sh" ] || "${0%/*}/forget-jobs.sh" 10
 
 # The arguments are split into words on purpose.
-summary=$(accel-exporter health ${ACCEL_HEALTH_ARGUMENTS:-} 2>&1)
+summary=$(accel-exporter health "$@" ${ACCEL_HEALTH_ARGUMENTS:-} 2>&1)
 status=$?
 summary=$(printf '%s\n' "$summary" | grep -m 1 -E '^(healthy|degraded|failed): ')
 case $status:$summary in

@@ -125,6 +125,7 @@ def facts(given: Vendor) -> Vendor:
 def _try_out(rule: Rule) -> None:
     """A rule that raised while it was applied would leave every vendor's devices without a verdict."""
     re.compile(rule.models)
+    re.compile(rule.code)
     for condition in filter(None, (*rule.when, rule.repaired)):
         fields = asdict(condition)
         for name in fields.keys() & {"saying", "pattern", "until", "optional"}:

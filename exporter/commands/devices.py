@@ -6,6 +6,7 @@ import argparse
 import json
 
 from exporter.commands.shared import flags, output
+from exporter.commands.shared.agreement import with_daemons_health
 from exporter.commands.shared.reports import SIMULATED, sentence, table
 from exporter.commands.shared.setup import running
 from exporter.outputs.api import describe
@@ -21,7 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with running(arguments) as (machine, engine):
-        snapshot = engine.once()
+        snapshot = with_daemons_health(engine.once(), arguments)
     output.say(
         json.dumps(gpu_info(snapshot), indent=2)
         if arguments.format == "json"

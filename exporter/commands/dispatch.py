@@ -23,7 +23,7 @@ EXTRAS = {"numpy": "calibrate", "threadpoolctl": "calibrate", "perfetto": "trace
 SERVE = "serve"
 # Each command's module, and its line of help.
 COMMANDS = {
-    "health": ("health", "say whether the node may take work: 0 yes, 1 no, 2 unknown"),
+    "health": ("health.command", "say whether the node may take work: 0 yes, 1 no, 2 unknown"),
     "once": ("once", "print one exposition and exit"),
     "devices": ("devices", "list the devices"),
     "doctor": ("doctor", "say what each backend found, what is missing, and the fix"),

@@ -9,6 +9,7 @@ from functools import partial
 from exporter.backends import registry
 from exporter.backends.registry import BackendSpec
 from exporter.commands.shared import flags, output
+from exporter.commands.shared.agreement import with_daemons_health
 from exporter.commands.shared.diagnosis import diagnosis
 from exporter.commands.shared.setup import Machine, running
 from exporter.model.device import NODE
@@ -23,7 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with running(arguments) as (machine, engine):
-        snapshot = engine.once()
+        snapshot = with_daemons_health(engine.once(), arguments)
     output.say(diagnosis(snapshot))
     for name, count in _left_out(machine):
         output.say(

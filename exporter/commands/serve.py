@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     # The file may have changed after it was read, so a reload that is asked for during the start is kept.
     early_reloads: list[bool] = []
     signals.set_handlers(lambda: signals.exit_now(0), lambda: early_reloads.append(True))
-    with running(arguments, totals_from_zero=True) as (machine, engine):
+    with running(arguments, daemon=True) as (machine, engine):
         default = f"127.0.0.1:{PORT}" if machine.simulated else f":{PORT}"
         daemon = Daemon(machine.config, engine, machine.load)
         # What was imported lives for ever; walking it at each full collection would show in scrapes.

@@ -19,6 +19,7 @@ FLAGS = {
         "workloads.job_mapping_directory",
         "dcgm-exporter's folder of jobs on each GPU",
     ),
+    "state.directory": ("state.directory", "where to keep findings and accounts; see docs/state.md"),
     "sidecar.pod": ("sidecar.pod", "report only the devices of this pod, given as namespace/name"),
     "log.level": ("log.level", "debug, info, warn or error (default info)"),
     "log.format": ("log.format", "logfmt or json (default logfmt)"),

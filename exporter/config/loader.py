@@ -21,7 +21,14 @@ from exporter.roofline import profile
 from exporter.roofline.model import Roofline
 from exporter.util.errors import UserError
 
-_PATH_KEYS = ("web.config_file", "path.rootfs", "work.directory", "roofline.profile", "compat_counters")
+_PATH_KEYS = (
+    "web.config_file",
+    "path.rootfs",
+    "work.directory",
+    "state.directory",
+    "roofline.profile",
+    "compat_counters",
+)
 
 
 class Config(Struct, frozen=True):

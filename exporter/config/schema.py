@@ -106,6 +106,10 @@ class Work(Struct, frozen=True):
     directory: str | None = None
 
 
+class StateSettings(Struct, frozen=True):
+    directory: str | None = None
+
+
 class Ceilings(Struct, frozen=True):
     profile: str | None = None
     models: dict[str, ModelCeilings] = {}
@@ -144,6 +148,7 @@ class Settings(Struct, frozen=True):
     sidecar: Sidecar = field(default_factory=Sidecar)
     work: Work = field(default_factory=Work)
     roofline: Ceilings = field(default_factory=Ceilings)
+    state: StateSettings = field(default_factory=StateSettings)
     health: HealthSettings = field(default_factory=HealthSettings)
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import structlog
 from msgspec.structs import replace
@@ -31,6 +32,11 @@ WAIT_SHARE = 0.8
 OTHERS_SECONDS = 0.05
 # Between the two polls of a single look: long enough for profiler samples and sampled registers.
 MOMENT_SECONDS = 0.3
+# How long the last write of the state is waited for.
+CLOSING_SECONDS = 1
+
+if TYPE_CHECKING:
+    from exporter.daemon.state.keeper import StateKeeper
 
 log = structlog.get_logger()
 
@@ -39,12 +45,19 @@ class Engine:
     """`totals_from_zero` is for a process that Prometheus scrapes; `model/totals.py` says why."""
 
     def __init__(
-        self, config: Config, root: Files, *, simulated: bool = False, totals_from_zero: bool = False
+        self,
+        config: Config,
+        root: Files,
+        *,
+        simulated: bool = False,
+        totals_from_zero: bool = False,
+        state: StateKeeper | None = None,
     ) -> None:
         self.sources: list[Runner] = []
         self.stages: list[parts.Stage] = []
         self.sinks: list[Sink] = []
         self._root = root
+        self._state = state
         self._simulated = simulated
         self._totals_from_zero = totals_from_zero
         self._single_look = False
@@ -69,7 +82,9 @@ class Engine:
             key: self._others.get(key) or SourceRunner(make(), lambda: self._config.settings)
             for key, make in parts.sources(config, self._root).items()
         }
-        self._replace_sources([*self._backends.values(), *self._others.values()])
+        self._replace_sources(
+            [*self._backends.values(), *filter(None, [self._state]), *self._others.values()]
+        )
         self.stages = parts.stages(settings, self.stages)
 
     def poll(self, *, wait_for_all: bool = False) -> Snapshot:
@@ -77,6 +92,8 @@ class Engine:
         snapshot = self._read_sources(wait_for_all)
         for stage in self.stages:
             snapshot = self._apply(stage, snapshot)
+        if self._state:
+            self._scheduler.run(self._state.store(snapshot), 0)
         for sink in self.sinks:
             failure = attempt(partial(sink, snapshot)).failure
             if failure and failure != self._sink_failures.get(sink):
@@ -96,6 +113,12 @@ class Engine:
         return self._scheduler.sleep(seconds, wakeup)
 
     def close(self) -> None:
+        if self._state:
+            # A write that is under way may be of an earlier poll.
+            end = time.monotonic() + CLOSING_SECONDS
+            while self._state.busy and time.monotonic() < end:
+                time.sleep(0.005)
+            self._scheduler.run(self._state.close(), CLOSING_SECONDS)
         self._replace_sources([])
         self._ticker.follow(())
         self._scheduler.close()
@@ -103,7 +126,9 @@ class Engine:
     def _read_sources(self, wait_for_all: bool) -> Snapshot:
         poll, began = self._config.settings.poll, time.monotonic()
         budget = min(poll.timeout + 2 * CHECK_SECONDS, WAIT_SHARE * poll.interval)
-        snapshot = Snapshot(poll.interval, math.inf, simulated=self._simulated, single_look=self._single_look)
+        snapshot = Snapshot(
+            poll.interval, math.inf, simulated=self._simulated, single_look=self._single_look, began=began
+        )
         self._root.begin_poll()
         for step in Step:
             if calls := [call for source in self.sources for call in source.calls(step, snapshot)]:

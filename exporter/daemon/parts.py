@@ -14,6 +14,7 @@ from exporter.model.snapshot import Snapshot
 from exporter.sources.protocol import Source
 from exporter.stages.accounting import AccountingStage
 from exporter.stages.health import HealthStage
+from exporter.stages.inventory import InventoryStage
 from exporter.stages.roofline import RooflineStage
 from exporter.stages.workloads import WorkloadStage
 
@@ -26,11 +27,11 @@ class Stage(Protocol):
 
 def stages(settings: Settings, running: list[Stage]) -> list[Stage]:
     """The stages that are on, in order. Those that are `running` are kept."""
-    kinds: list[type[Stage]] = [WorkloadStage, RooflineStage, HealthStage, AccountingStage]
+    kinds: list[type[Stage]] = [InventoryStage, WorkloadStage, RooflineStage, HealthStage, AccountingStage]
     if settings.sidecar.pod:
         from exporter.stages.sidecar import SidecarStage
 
-        kinds.insert(0, SidecarStage)
+        kinds.insert(1, SidecarStage)
     kept = {type(stage): stage for stage in running}
     return [kept.get(kind) or kind() for kind in kinds]
 

@@ -17,6 +17,7 @@ from exporter.daemon import systemd
 from exporter.daemon.engine import Engine
 from exporter.daemon.vitals import Vitals
 from exporter.model import catalogue as m
+from exporter.model import slow_readings
 from exporter.model.metric import known
 from exporter.model.outcome import attempt
 from exporter.model.snapshot import Snapshot
@@ -43,7 +44,7 @@ class Daemon:
         self._publisher = Publisher(config.settings)
         self._wakeup = Wakeup()
         self._stop_serving: Callable[[], object] = lambda: None
-        self._reload_wanted = False
+        self._reload_wanted = self._look_wanted = False
         self._stopping = False
         self._config_ok = True
         self._polls = 0
@@ -52,7 +53,8 @@ class Daemon:
         engine.sinks += self._publish, Journal().record
 
     async def serve(self, address: str) -> None:
-        listener = Listener(address, self._security, Routes(self._publisher, self._security).handle)
+        routes = Routes(self._publisher, self._security, self._ask_for_fresh_look)
+        listener = Listener(address, self._security, routes.handle)
         loop, stopped = asyncio.get_running_loop(), asyncio.Event()
         self._stop_serving = lambda: loop.call_soon_threadsafe(stopped.set)
         log.info("listening", url=listener.url, version=__version__)
@@ -77,10 +79,14 @@ class Daemon:
         self._reload_wanted = True
         self._wakeup.set()
 
+    def _ask_for_fresh_look(self) -> None:
+        self._look_wanted = True
+        self._wakeup.set()
+
     def _poll_steadily(self) -> None:
         due, last_failure = time.monotonic(), None
         while not self._stopping:
-            if self._reload_wanted:
+            if self._reload_wanted or self._look_wanted:
                 due = time.monotonic()
             failure = attempt(self._poll).failure
             if failure and failure != last_failure:
@@ -94,8 +100,12 @@ class Daemon:
                 self._wakeup.wait(due - time.monotonic())
 
     def _poll(self) -> None:
-        if self._reload_wanted:
+        if self._reload_wanted or self._look_wanted:
             self._wakeup.wait(0)
+        if self._look_wanted:
+            self._look_wanted = False
+            slow_readings.fresh_looks += 1
+        if self._reload_wanted:
             self._reload_wanted = False
             self._load_again()
         self._engine.poll()
@@ -118,8 +128,8 @@ class Daemon:
             log.error("the configuration was not reloaded; the running one stays", error=str(error))
             return
         settings = config.settings
-        if (settings.web, settings.path) != (self._settings.web, self._settings.path):
-            log.error("the configuration was not reloaded: a change under web or path needs a restart")
+        if any(getattr(settings, name) != getattr(self._settings, name) for name in ("web", "path", "state")):
+            log.error("the configuration was not reloaded: a change under web, path or state needs a restart")
             return
         logs.configure(settings.log.level, settings.log.format)
         self._engine.configure(config)

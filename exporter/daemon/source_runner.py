@@ -50,8 +50,11 @@ class SourceRunner:
                 v.adding(added.get(v.device.key, {})) if v.state is State.OK else v for v in snapshot.devices
             )
             snapshot = replace(snapshot, devices=tuple(views))
+        if result.work is not None:
+            snapshot = snapshot.remembering(work=result.work)
         return replace(
             snapshot.adding(result.node, [view]),
+            offered=(*snapshot.offered, *result.offered),
             claims=(*snapshot.claims, *result.claims),
             uses=(*snapshot.uses, *result.uses),
             log=result.log or snapshot.log,

@@ -16,6 +16,7 @@ from exporter.backends.adapter import BackendAdapter, OpenDevice
 from exporter.isolation import wire
 from exporter.linux.files import Files
 from exporter.linux.recording import RecordingFiles
+from exporter.model import slow_readings
 from exporter.model.device import Device, State
 from exporter.model.metric import Reading, Series
 from exporter.model.outcome import Failure, Outcome, attempt
@@ -75,7 +76,8 @@ def _answer_polls(reader: OpenDevice, channel: socket.socket, root: Files) -> No
     device = reader.device
     layout: list[tuple[Series, bool]] | None = None
     while True:
-        poll: int = wire.receive(channel, int)
+        request: tuple[int, int] = wire.receive(channel, tuple[int, int])
+        poll, slow_readings.fresh_looks = request
         readings: list[Reading] = []
         reply = _reply(attempt(lambda: reader.read(poll, readings)), root)  # noqa: B023
         reply.values = list(map(_VALUE, readings))

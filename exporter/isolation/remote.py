@@ -6,7 +6,7 @@ import time
 
 from exporter.isolation import wire
 from exporter.isolation.process import Channel, Child
-from exporter.model import problems
+from exporter.model import problems, slow_readings
 from exporter.model.device import Device, Resting
 from exporter.model.metric import Reading, Series
 from exporter.model.outcome import Failed
@@ -33,7 +33,11 @@ class RemoteDevice:
                 self.disconnect()
                 return reply
             self.opening_seconds = time.monotonic() - began
-        return reply if poll is None else self._note(self.channel.ask(poll, timeout))
+        return (
+            reply
+            if poll is None
+            else self._note(self.channel.ask((poll, slow_readings.fresh_looks), timeout))
+        )
 
     def deliver(self, reply: wire.Reply, into: list[Reading]) -> None:
         """Does here what the reader did in the child."""

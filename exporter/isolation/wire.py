@@ -30,7 +30,7 @@ class Setup(Struct):
 
 
 class Reply(Struct):
-    """The answer to a `Setup`, to a `Device` to open, to a list of devices to add to, or to the number of a poll to read.
+    """The answer to a `Setup`, to a `Device` to open, to a list of devices to add to, or to a request to read.
 
     `layout` gives the series of each value, and whether the value is an increment. It and `device` are sent
     only when they have changed.

@@ -42,6 +42,7 @@ class Link:
         slot = _parent(self._edge)
         self._emulated = slot.integer("vendor", 16) in EMULATED_PORTS
         self._slot = (None, None) if self._emulated else _limits(slot)
+        self._wired = _lanes(files.integer("max_link_width"))
         self._best: list[float | None] = [None, None]
         self._limits: tuple[Reading, Reading] | None = None
         self._errors: SlowReadings | None = None
@@ -57,7 +58,8 @@ class Link:
 
     def _within_slot(self, card: tuple[float | None, float | None]) -> tuple[Reading, Reading]:
         lanes, speed = map(_least, card, self._slot)
-        return m.PCIE_MAX_WIDTH(lanes), m.PCIE_MAX_SPEED(speed)
+        # A chip, or a card's own switch, may have more lanes than the card uses.
+        return m.PCIE_MAX_WIDTH(_least(lanes, self._wired)), m.PCIE_MAX_SPEED(speed)
 
     def read(self) -> Iterator[Reading]:
         now = _lanes(self._edge.integer("current_link_width")), _speed(self._edge.text("current_link_speed"))
@@ -89,6 +91,7 @@ class Link:
         if card:
             self._limits = self._within_slot(card)
         if slot_is_hidden or self._emulated:
+            yield m.SLOT_HIDDEN(1)
             self._best = [
                 max(best or 0, now or 0) or None for best, now in zip(self._best, (lanes, speed), strict=True)
             ]

@@ -32,7 +32,7 @@ DEVICE_STATE = _metric("accel_device_state", "1 for the state that the device is
 PARTITION_INFO = _metric("accel_partition_info", "A partition of the device. Always 1.", "profile")
 
 _section("Health")
-FINDING = ("finding", "level", "action")
+FINDING = ("finding", "level", "action", "serial", "hit", "command")
 DEVICE_HEALTH = _metric(
     "accel_device_health", "1 for healthy, degraded, failed or unknown; other levels have no series.", "level")
 DEVICE_FINDING = _metric("accel_device_finding", "1 for each fault of the device that is in force.", *FINDING)
@@ -253,6 +253,15 @@ EXTRA = Metric("extra", "A figure that has no family of its own.", "name", inter
 EXTRA_TEXT = Metric("extra_text", "Always 1.", "name", "text", internal=True)
 # For the accounts.
 ENERGY_METER = Metric("energy_meter", "The device's own energy counter, in joules.", internal=True)
+# For the health rules.
+LINKS_OFF = Metric("links_off", "1 while the device's mode turns its links off, as MIG does.", internal=True)
+SLOT_HIDDEN = Metric("slot_hidden", "1 when the PCIe limits are only the best seen so far.", internal=True)
+CLOCK_IDLING = Metric(
+    "clock_idling", "1 while the driver gives idleness as the reason for a low clock.", internal=True
+)
+SLOWEST_DIE = Metric(
+    "slowest_die", "The lowest clock among the dies that have work, in hertz.", internal=True
+)
 # For the shares of the ceilings.
 FLOP_RATE = Metric("flop_rate", "Operations per second.", "precision", internal=True)
 MEMORY_TRAFFIC_RATE = Metric("memory_traffic_rate", "Bytes per second.", "direction", internal=True)

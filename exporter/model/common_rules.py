@@ -1,14 +1,17 @@
 """The rules for every vendor. A rule says nothing of a device that lacks its readings."""
 
 from exporter.model import catalogue as m
-from exporter.model.rules import FallsShort, Gains, InState, LinksDown, Reads, Rule
+from exporter.model.rules import Exceeds, FallsShort, Gains, InState, LinksDown, LostDriver, Reads, Rule
 
 DCGM = "DCGM at 72fa3fe, `DcgmHealthWatch.cpp` and `DcgmGPUHardwareLimits.h`"
 OWN = "This project's choice"
 AER = "The severities are those of Linux's AER driver. The levels are this project's choice"
 # One Radeon reads 100% busy at 17 W while a model is merely loaded (tobocop2/lilbee 677).
 LOADED_POWER = 0.25
+CLEAR = "accel-exporter health --clear {device}"
+ON_THE_BUS = "lspci -k -s {device}"
 RESEAT = "Reseat the card and its riser. If that does not help, try another slot."
+COOL = "One hot card points to its fan or heat sink; a hot node points to the airflow or the room."
 LOOK_AT_LINKS = (
     "Reset the devices at both ends. If it comes back, reseat the bridge or have the board checked."
 )
@@ -17,7 +20,8 @@ LOOK_AT_LINKS = (
 # `health.expect` gives the number, so this one has no condition.
 MISSING = Rule(
     name="missing", level="failed", action="reboot", when=(), source=OWN,
-    meaning="The node has fewer devices with a driver than `health.expect` says.",
+    meaning="The node has fewer devices with a driver than `health.expect` says, or the kubelet offers one "
+            "that is not there.",
     advice="Compare lspci -k with a sound node, and look in dmesg. Reboot; if a card stays away, reseat it.")
 UNCORRECTED_ECC = Rule(
     name="uncorrected_ecc", level="failed", action="reset", source=DCGM,
@@ -31,8 +35,14 @@ LINK_DOWN = Rule(
 RULES = (
     Rule(
         name="lost", level="failed", action="reboot", when=(InState("lost"),), wait=5, source=OWN,
-        meaning="The device has left the bus.",
-        advice="Look in dmesg, and reboot. If it goes again, reseat the card and check its power cables."),
+        meaning="The device has left the bus, or is missing since a reboot.", command=ON_THE_BUS,
+        advice="Look in dmesg, and reboot. If it goes again, reseat the card and check its power cables. "
+               f"If it was removed on purpose, run: {CLEAR}"),
+    Rule(
+        name="no_driver", level="failed", action="reboot", when=(LostDriver(),), wait=300, boot_grace=600,
+        source=f"{OWN}, which leaves time to install or upgrade a driver", command=ON_THE_BUS, escalates=False,
+        meaning="The device has worked in this machine, and now has no driver. Until 10 minutes after boot it is `unknown`.",
+        advice=f"Look in dmesg for why the driver did not take it. If it is unused on purpose, run: {CLEAR}"),
     Rule(
         name="hung", level="failed", action="reset", when=(InState("hung"),), wait=30, source=OWN,
         meaning="A call to the driver does not return, or the firmware's heartbeat has stopped.",
@@ -47,13 +57,13 @@ RULES = (
     Rule(
         name="pcie_narrow", level="degraded", action="reseat", wait=60, source=OWN, advice=RESEAT,
         when=(FallsShort(m.PCIE_WIDTH, "under load its PCIe link has {value} of {limit} lanes",
-                         limit=m.PCIE_MAX_WIDTH, least_power=LOADED_POWER),),
-        meaning="Under load, the PCIe link has fewer lanes than card and slot allow."),
+                         limit=m.PCIE_MAX_WIDTH, least_power=LOADED_POWER, by_peers_while=m.SLOT_HIDDEN),),
+        meaning="Under load, the PCIe link has fewer lanes than card and slot allow, or in a guest than its peers."),
     Rule(
         name="pcie_slow", level="degraded", action="reseat", wait=60, source=OWN,
         when=(FallsShort(m.PCIE_SPEED, "under load its PCIe link runs at {value} of {limit} GT/s",
-                         limit=m.PCIE_MAX_SPEED, unit=1e9, least_power=LOADED_POWER),),
-        meaning="Under load, the PCIe link is slower than card and slot allow.",
+                         limit=m.PCIE_MAX_SPEED, unit=1e9, least_power=LOADED_POWER, by_peers_while=m.SLOT_HIDDEN),),
+        meaning="Under load, the PCIe link is slower than card and slot allow, or in a guest than its peers.",
         advice=f"Check the slot's speed in the machine's firmware. {RESEAT}"),
     Rule(
         name="pcie_errors", level="degraded", action="reseat", source=DCGM, advice=RESEAT,
@@ -68,7 +78,8 @@ RULES = (
     Rule(
         name="pcie_fatal", level="failed", action="reboot", source=AER,
         when=(Gains(m.PCIE_AER_ERRORS, "the kernel counted a fatal PCIe error", ("fatal",)),),
-        meaning="The kernel counts a new fatal AER error, at the device or at a root port that has only this device.", advice=f"Reboot. {RESEAT}"),
+        meaning="The kernel counts a new fatal AER error, at the device or at a root port that has only this device.",
+        advice=f"Reboot. {RESEAT}"),
     Rule(
         name="pcie_fatal_nearby", level="degraded", action="watch", source=AER,
         when=(Gains(m.PCIE_SHARED_FATAL, "the root port that it shares with other devices counted a fatal PCIe error"),),
@@ -79,6 +90,12 @@ RULES = (
         when=(Reads(m.THROTTLED, "heat holds its clocks down", ("thermal",)),),
         source=f"{DCGM}. The wait is this project's choice",
         meaning="Heat holds the clocks down for most of the time.",
-        advice="One hot card points to its fan or heat sink; a hot node points to the airflow or the room."),
+        advice=COOL),
+    Rule(
+        name="overheated", level="degraded", action="cool", wait=10, advice=COOL,
+        when=(Exceeds(m.TEMPERATURE, "its {label} sensor reads {value} °C, over its limit of {limit}", m.TEMPERATURE_LIMIT,
+                      ("chip", "hotspot", "memory"), ("thermal",)),),
+        source=f"The limit is the driver's own. The level and the wait are {OWN.lower()}",
+        meaning="A sensor is over its limit, and the device does not say that it slows down for heat."),
 )
 # fmt: on

@@ -36,7 +36,10 @@ class DeviceError(Exception):
 
 
 class Resting(Exception):
-    """Raised by a reader that leaves its device alone this poll. Its last readings stay until they expire."""
+    """Raised by a reader that leaves its device alone this poll. Its last readings stay until they expire.
+
+    A reader that has yielded events is asked again at once. So it can hand them over before a call that may crash.
+    """
 
 
 class Partition(Struct, frozen=True, kw_only=True):
@@ -81,6 +84,11 @@ class Device(Struct, frozen=True, kw_only=True, cache_hash=True):
     @property
     def key(self) -> DeviceKey:
         return self.vendor, self.id
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What a person may call it."""
+        return self.id, self.name, self.uuid, self.serial
 
     @property
     def title(self) -> str:

@@ -12,7 +12,7 @@ Level = Literal["healthy", "degraded", "failed", "unknown"]
 
 
 class Finding(Struct, frozen=True):
-    """A fault that is in force."""
+    """A fault that is in force. `hit` names who held the device when it began. `command` is safe to paste."""
 
     name: str = field(name="finding")
     level: Level
@@ -20,6 +20,8 @@ class Finding(Struct, frozen=True):
     evidence: str
     advice: str
     since: datetime
+    hit: str = ""
+    command: str = ""
 
 
 class Health(Struct, frozen=True):

@@ -14,6 +14,7 @@ from exporter.model.metric import Metric
 
 # A rate is the gain of a counter within this time, as in DCGM's health watches.
 WINDOW_SECONDS = 60
+SHOW_HEALTH = "accel-exporter health"
 
 
 class _Condition(Struct, frozen=True, tag=True):
@@ -25,6 +26,20 @@ class InState(_Condition, frozen=True):
 
     state: str
     saying: str = ""
+
+
+class LostDriver(_Condition, frozen=True):
+    """The device has worked in this machine, and now has no driver that can run it."""
+
+
+class Exceeds(_Condition, frozen=True):
+    """A gauge stands above the gauge `limit` with the same label. A throttle reason among `excuses` says as much."""
+
+    metric: Metric
+    says: str
+    limit: Metric
+    labels: tuple[str, ...] = ()
+    excuses: tuple[str, ...] = ()
 
 
 class Reads(_Condition, frozen=True):
@@ -82,18 +97,23 @@ class FallsShort(_Condition, frozen=True):
     excuses: tuple[str, ...] = ()
     # Load is half of the time busy, and this share of the power limit if the device has one.
     least_power: float = 0
+    # A gauge that explains the shortfall while it is 1.
+    unless: Metric | None = None
+    # While this gauge is 1, the limit is also at least that of the other devices of the model.
+    by_peers_while: Metric | None = None
 
 
 class LinksDown(_Condition, frozen=True):
     """A link is down that was up, or that another device of the same model has up.
 
-    So is any link that is down beside one that is up, except on models that match `optional`.
+    So is any link that is down beside one that is up, on this device or another of its model, except on models that
+    match `optional`.
     """
 
     optional: str = ".*"
 
 
-Condition = InState | Reads | Gains | Occurs | Logged | FallsShort | LinksDown
+Condition = InState | LostDriver | Exceeds | Reads | Gains | Occurs | Logged | FallsShort | LinksDown
 
 
 class Rule(Struct, frozen=True, kw_only=True):
@@ -101,9 +121,10 @@ class Rule(Struct, frozen=True, kw_only=True):
 
     name: str
     level: Literal["degraded", "failed"]
-    # One word for what to do, and the same in full.
+    # One word for what to do, the same in full, and a command that is safe to paste. `{device}` is the device's id.
     action: str
     advice: str
+    command: str = SHOW_HEALTH
     when: tuple[Condition, ...]
     # For the manual: the conditions in words, and where they come from.
     meaning: str = ""
@@ -118,3 +139,9 @@ class Rule(Struct, frozen=True, kw_only=True):
     # An event ends when the device is reset, and when `repaired` is first seen or begins again to hold.
     ends_at_reset: bool = True
     repaired: Reads | None = None
+    # An event that says that the device cannot be used also ends when the device is read after it.
+    ends_when_read: bool = False
+    # Whether a failure that comes back after resets or reboots shows bad hardware, and a regular expression whose
+    # group tells, in the evidence, one way of failing from another.
+    escalates: bool = True
+    code: str = ""

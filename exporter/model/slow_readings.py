@@ -18,6 +18,8 @@ POLLS, SECONDS = 6, 30
 POLLS_AFTER_CHANGE = 12
 # Each part takes the next turn, so that the work is spread over the polls, also across devices.
 _turns = itertools.count()
+# Counts the requests for a fresh look. After each, every part in this process is read again.
+fresh_looks = 0
 
 
 class _Part:
@@ -47,6 +49,7 @@ class SlowReadings:
         self._parts = list(map(_Part, parts))
         self._turn = 0
         self._sign: object = None
+        self._fresh_looks = fresh_looks
 
     @property
     def changing(self) -> bool:
@@ -60,8 +63,8 @@ class SlowReadings:
 
     def read(self, sign: object = None) -> list[Reading]:
         """Everything is asked for at once if `sign` is not what it was at the last poll."""
-        if sign != self._sign:
-            self._sign = sign
+        if sign != self._sign or fresh_looks != self._fresh_looks:
+            self._sign, self._fresh_looks = sign, fresh_looks
             self.expire()
         now, readings = time.monotonic(), []
         self._turn = (self._turn + 1) % POLLS

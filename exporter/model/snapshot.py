@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from exporter.model.device import Device, State
 from exporter.model.health import Health, LogLine
 from exporter.model.metric import Metric, Series, Values
 from exporter.model.problems import Problem
+from exporter.model.state import Remembered
 from exporter.model.vendor import Vendor
 from exporter.util.timing import FRESH_INTERVALS
 
@@ -42,6 +44,11 @@ class DeviceView(Struct, frozen=True):
     health: Health = Health()
     # The counters of its holders, also of those that have just left.
     accounts: Values = {}
+    # Whether it is no longer on the bus, and whether it has worked in this machine before.
+    absent: bool = False
+    has_worked: bool = False
+    # The worst level among the rules that see their condition and are still waiting.
+    undecided: str = ""
 
     def get(self, metric: Metric, *labels: str, partition: str = "") -> float | None:
         return self.values.get(Series(metric, labels, partition))
@@ -108,6 +115,26 @@ class Snapshot(Struct, frozen=True):
     complete: bool = False
     # The node's level, which follows its devices', and the findings that are about no one device.
     health: Health = Health()
+    # What an earlier run stored: the same object at each poll, until the folder is read again.
+    recalled: Remembered | None = None
+    # What to store. Each source or stage gives its own part.
+    remember: Remembered = Remembered()
+    # Why something that was stored could not be recalled.
+    doubt: str = ""
+    # The names that `health --clear` was given since the last poll, each with its time on the monotonic clock.
+    cleared: dict[str, float] = {}
+    # The devices that the kubelet may give to pods, as claims without a holder.
+    offered: tuple[Claim, ...] = ()
+    # When the poll began, on the monotonic clock.
+    began: float = 0
+
+    @property
+    def awaits_state(self) -> bool:
+        """Whether the state folder is still being read for the first time."""
+        return self.recalled is None and any(one.name == "state" and one.pending for one in self.sources)
+
+    def remembering(self, **parts: Any) -> Snapshot:
+        return replace(self, remember=replace(self.remember, **parts))
 
     def adding(self, node: Values, sources: Iterable[SourceView] = ()) -> Snapshot:
         return replace(

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import to_builtins
 from msgspec.structs import replace
 
+from exporter.model.device import State
 from exporter.model.health import Finding, combined, spelled
 from exporter.model.snapshot import DeviceView, Snapshot
 from exporter.stages.health import missing
@@ -19,10 +20,18 @@ LONGEST_SUMMARY = 80
 
 
 class Answer:
-    """`status` is the node's level, except that when `strict`, a degraded finding outranks `unknown`."""
+    """`status` is the node's level, except that when `strict`, a degraded finding outranks `unknown`.
 
-    def __init__(self, snapshot: Snapshot, *, strict: bool = False, expect: int = 0) -> None:
+    With `asked_at`, the node is `unknown` until a look from after that time has left no rule undecided.
+    """
+
+    def __init__(
+        self, snapshot: Snapshot, *, strict: bool = False, expect: int = 0, asked_at: float | None = None
+    ) -> None:
         node = snapshot.health
+        self.undecided = "" if asked_at is None else undecided(snapshot, asked_at, strict=strict)
+        if self.undecided:
+            node = combined(node.findings, self.undecided, [node.level])
         if gap := missing(snapshot, expect):
             others = (finding for finding in node.findings if finding.name != gap.name)
             node = combined((gap, *others), node.unknown_reason, [node.level])
@@ -62,7 +71,9 @@ class Answer:
             why = f" ({view.health.unknown_reason})" if view.health.level == "unknown" else ""
             lines += f"{view.device.title}: {view.health.level}{why}", *details(view.health.findings, "  ")
         if snapshot.single_look:
-            lines.append("This is a single look at the devices. Only the daemon sees rates and past events.")
+            lines.append(
+                "This is a single look at the devices, with what a daemon has stored. Only the daemon sees rates."
+            )
         return "\n".join(map(printable, lines))
 
     def as_json(self) -> str:
@@ -76,13 +87,28 @@ class Answer:
         return json.dumps(answer | {"devices": [_device(view) for view in snapshot.devices]}, indent=2)
 
 
+def undecided(snapshot: Snapshot, asked_at: float, *, strict: bool) -> str:
+    """Why a later poll may still find that the node should take no work."""
+    if snapshot.began < asked_at or snapshot.pending:
+        return "a fresh look at the devices is not finished"
+    for view in snapshot.devices:
+        if view.state is State.OK and not (view.read_at >= asked_at and view.values):
+            return f"{view.device.id} has not answered yet"
+        if view.undecided == "failed" or (strict and view.undecided):
+            return f"{view.device.id} shows a fault that may pass"
+    return ""
+
+
 def details(findings: Iterable[Finding], indent: str) -> Iterator[str]:
     for finding in findings:
         yield f"{indent}{finding.name} ({finding.level}) since {spelled(finding.since)}: {finding.evidence}."
+        if finding.hit:
+            yield f"{indent}It was held by {finding.hit}."
         yield f"{indent}{finding.action}: {finding.advice}"
 
 
 def _device(view: DeviceView) -> dict[str, Any]:
     device = view.device
     identity = {"vendor": device.vendor, "device": device.id, "name": device.name, "model": device.model}
+    identity |= {"serial": device.serial, "backend": view.backend}
     return {**identity, "state": view.state.value, **to_builtins(view.health)}

@@ -44,7 +44,7 @@ class Exposition:
                 **self._states[view.state],
                 **view.values,
             }
-            values |= _health(view.health, m.DEVICE_HEALTH, m.DEVICE_FINDING)
+            values |= _health(view.health, m.DEVICE_HEALTH, m.DEVICE_FINDING, device.serial)
             if view.allocations or view.accounts:
                 values |= allocation_values(view)
             yield (("vendor", device.vendor), ("device", device.id)), values
@@ -90,10 +90,10 @@ def _state_values(state: State, *, only_current: bool) -> Values:
     )
 
 
-def _health(health: Health, level: Metric, finding: Metric) -> Values:
+def _health(health: Health, level: Metric, finding: Metric, serial: str = "") -> Values:
     values: Values = {level.series(health.level): 1}
     for one in health.findings:
-        values[finding.series(one.name, one.level, one.action)] = 1
+        values[finding.series(one.name, one.level, one.action, serial, one.hit, one.command)] = 1
     return values
 
 

@@ -21,16 +21,13 @@ from exporter.model.problems import Problem
 from exporter.model.snapshot import DeviceView, Snapshot, SourceView
 from exporter.model.totals import Totals
 from exporter.model.vendor import Vendor
-from exporter.polling.device_runner import DeviceRunner, Opener
+from exporter.polling.device_runner import LOST, DeviceRunner, Opener
 from exporter.polling.guard import GuardedCall
 from exporter.polling.lister import Lister
 from exporter.polling.runner import Step
 from exporter.polling.scheduler import Call
 from exporter.util.timing import Backoff
 
-LOST = Failure(
-    State.LOST, "it is no longer on the bus", "Look in dmesg, then check the card's seating and power."
-)
 # This many lost devices are remembered, or as many as the backend ever had at once if that is more.
 REMEMBERED_LOST = 16
 
@@ -64,10 +61,9 @@ class BackendRunner:
         self.configure(spec, settings)
 
     def configure(self, spec: BackendSpec, settings: Settings) -> None:
-        """Devices, and with them totals, survive a reload. Lost ones are forgotten."""
+        """Devices, and with them totals, survive a reload."""
         self._spec, self._settings = spec, settings
         self._discover_call.timeout = settings.poll.timeout
-        self._forget([key for key, runner in self._devices.items() if runner.absence is LOST])
 
     def calls(self, step: Step, snapshot: Snapshot) -> Iterable[Call]:
         if step is Step.DISCOVER and self._backoff.due:

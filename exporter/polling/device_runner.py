@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -21,6 +22,9 @@ from exporter.model.totals import Totals
 from exporter.polling.guard import GuardedCall
 from exporter.util.timing import FRESH_INTERVALS
 
+LOST = Failure(
+    State.LOST, "it is no longer on the bus", "Look in dmesg, then check the card's seating and power."
+)
 HUNG = Failure(
     State.HUNG, "a call to the driver has not returned", "Look in dmesg; the device may need a reset."
 )
@@ -86,7 +90,7 @@ class DeviceRunner:
     def view(self, now: float) -> DeviceView | None:
         """`None` for a device that is filtered out, or whose first reading is still on its way."""
         outcome = self.read_call.outcome
-        if not self._wanted:
+        if not (self._wanted or self._may_be_wanted):
             return None
         if self.absence:
             return self._failed(self.absence, now)
@@ -125,6 +129,15 @@ class DeviceRunner:
             return True
         return chosen.includes(*self._names) and not self._excluded
 
+    @property
+    def _may_be_wanted(self) -> bool:
+        """A device that fails to open has not given the names by which `devices.include` may know it."""
+        failure = self.read_call.outcome and self.read_call.outcome.failure
+        fails = self.read_call.overdue or bool(
+            failure and failure.state in (State.ERROR, State.LOST, State.HUNG)
+        )
+        return fails and self._opened_as is None and not self._excluded
+
     def _read(self) -> _Sample | None:
         self.read_call.timeout = self._settings.poll.timeout
         with self._lock:
@@ -138,7 +151,7 @@ class DeviceRunner:
                 # Opening may take seconds, and a rate must not count them.
                 began = time.monotonic()
                 self._hand_deadline_to_supervisor()
-                reader.read(self._poll, readings)
+                self._read_into(reader, readings)
                 self.device = reader.device
                 if not readings and (found := problems.reported()):
                     state = State.DENIED if any(problem.denied for problem in found) else State.ERROR
@@ -158,6 +171,15 @@ class DeviceRunner:
             if self._was_lost:
                 self._was_lost, self._totals.reset_at = False, began
             return _Sample(self._count(readings, began), began)
+
+    def _read_into(self, reader: OpenDevice, readings: list[Reading]) -> None:
+        try:
+            reader.read(self._poll, readings)
+        except Resting:
+            if not any(reading.series.metric.records_events for reading in readings):
+                raise
+            with suppress(Resting):
+                reader.read(self._poll, readings)
 
     def _count(self, readings: list[Reading], now: float) -> Values:
         return self._totals.update(readings, now, self._settings.poll.interval)
@@ -203,5 +225,14 @@ class DeviceRunner:
     def _view(self, state: State, values: Values, found: tuple[Problem, ...], read_at: float) -> DeviceView:
         events, reset_at = self._totals.events, self._totals.reset_at
         return DeviceView(
-            self.device, self._backend_name, state, values, found, read_at, events, (), reset_at
+            self.device,
+            self._backend_name,
+            state,
+            values,
+            found,
+            read_at,
+            events,
+            (),
+            reset_at,
+            absent=self.absence is LOST,
         )

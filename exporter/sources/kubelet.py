@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from typing import TYPE_CHECKING
 
 from exporter.config.schema import Settings
 from exporter.linux.files import Files
+from exporter.model.allocation import Claim
 from exporter.model.snapshot import Snapshot
 from exporter.sources.protocol import Result
 
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 
 # The request gives up before the source is called hung, so that the problem keeps one name.
 REQUEST_SHARE = 0.8
+# How often the devices on offer are asked for, and the share of the deadline that this may take.
+OFFER_SECONDS, OFFER_SHARE = 60, 0.15
 
 
 class KubeletSource:
@@ -22,16 +26,25 @@ class KubeletSource:
 
     def __init__(self, root: Files) -> None:
         self._root = root
-        self._method: Method | None = None
+        self._methods: tuple[Method, Method] | None = None
+        self._offered: tuple[Claim, ...] = ()
+        self._offer_due = 0.0
 
     def read(self, snapshot: Snapshot, settings: Settings) -> Result | None:
         socket = settings.workloads.kubelet_socket.lstrip("/")
         if not (snapshot.devices and self._root.inode(socket.rpartition("/")[0])):
             return None
         # gRPC and protobuf cost several MiB, which a machine without a kubelet is spared.
-        from exporter.sources.podresources import MESSAGES, METHOD, list_claims
+        from exporter.sources import podresources as api
         from exporter.util.rpc import Method
 
-        self._method = self._method or Method(METHOD, MESSAGES)
-        timeout = REQUEST_SHARE * settings.poll.timeout
-        return Result(claims=list_claims(self._method, self._root.path + socket, timeout))
+        self._methods = self._methods or (
+            Method(api.METHOD, api.MESSAGES),
+            Method(api.OFFER_METHOD, api.OFFER_MESSAGES),
+        )
+        path, timeout = self._root.path + socket, settings.poll.timeout
+        claims = api.list_claims(self._methods[0], path, REQUEST_SHARE * timeout)
+        if time.monotonic() >= self._offer_due:
+            self._offer_due = time.monotonic() + OFFER_SECONDS
+            self._offered = api.list_offered(self._methods[1], path, OFFER_SHARE * timeout)
+        return Result(claims=claims, offered=self._offered)

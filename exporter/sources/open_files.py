@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 
-from exporter.linux.files import Files
+from exporter.linux.files import Files, parse_count
 
 # A process is looked at when it appears, then after 1, 2, 4... polls: most open their devices early.
 LONGEST_PAUSE_POLLS = 64
+# Runtimes give this capability only to privileged containers, which they leave unconfined.
+CAP_SYS_MODULE = 16
+CONTAINER = re.compile("[0-9a-f]{64}")
 
 
 class OpenFiles:
-    """With an AppArmor `profile`, only processes under that profile are looked at."""
+    """If it is `confined` by a container runtime's AppArmor profile, it looks only at other confined containers."""
 
-    def __init__(self, proc: Files, profile: str = "") -> None:
+    def __init__(self, proc: Files, *, confined: bool = False) -> None:
         self._proc = proc
-        self._profile = profile
+        self._confined = confined
         self._prefixes: tuple[str, ...] = ()
         self._poll = 0
         self._due: dict[str, tuple[int, int]] = {}
@@ -62,8 +66,16 @@ class OpenFiles:
             if time.thread_time() > end:
                 break
 
+    def _is_confined(self, pid: str) -> bool:
+        """Opening its `attr/current` would itself be refused and logged, so this goes by what anyone may read."""
+        status = self._proc.fields(f"{pid}/status")
+        privileged = (parse_count(status.get("CapBnd"), 16) or 0) >> CAP_SYS_MODULE & 1
+        in_container = CONTAINER.search(self._proc.text(f"{pid}/cgroup") or "")
+        # A pod's pause container has no profile.
+        return bool(in_container) and not privileged and status.get("Name") != "pause"
+
     def _look(self, pid: str) -> None:
-        if self._profile and not (self._proc.text(f"{pid}/attr/current") or "").startswith(self._profile):
+        if self._confined and not self._is_confined(pid):
             self._held.pop(pid, None)
             return
         links = ((fd, self._proc.link(f"{pid}/fd/{fd}")) for fd in self._proc.names(f"{pid}/fd"))

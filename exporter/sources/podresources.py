@@ -7,7 +7,7 @@ from exporter.sources.protocol import Unavailable
 from exporter.util import rpc
 from exporter.util.errors import describe
 
-METHOD = "/v1.PodResourcesLister/List"
+METHOD, OFFER_METHOD = "/v1.PodResourcesLister/List", "/v1.PodResourcesLister/GetAllocatableResources"
 # The fields that are used, of k8s.io/kubelet's podresources/v1/api.proto.
 MESSAGES: rpc.Messages = {
     "Request": {},
@@ -18,6 +18,11 @@ MESSAGES: rpc.Messages = {
     "Claim": {"resources": (4, "repeated Resource")},
     "Resource": {"cdi_devices": (1, "repeated CdiDevice"), "driver": (2, "string"), "device": (4, "string")},
     "CdiDevice": {"name": (1, "string")},
+}
+OFFER_MESSAGES: rpc.Messages = {
+    "Request": {},
+    "Response": {"devices": (1, "repeated Devices")},
+    "Devices": MESSAGES["Devices"],
 }
 FIX = (
     "Only root may use it. Under systemd, add deploy/systemd/kubelet.conf; in the chart, set kubelet.enabled."
@@ -48,3 +53,12 @@ def list_claims(method: rpc.Method, path: str, timeout: float) -> tuple[Claim, .
                 )
                 claims.append(Claim(holder, names, given.driver))
     return tuple(claims)
+
+
+def list_offered(method: rpc.Method, path: str, timeout: float) -> tuple[Claim, ...]:
+    """The devices that the plug-ins call healthy. A kubelet before 1.23 does not say."""
+    (response,) = method.call([method.request()], timeout, path=path)
+    offers = () if isinstance(response, BaseException) else response.devices
+    return tuple(
+        Claim(Holder(), (f"{o.resource}/{name}", name), o.resource) for o in offers for name in o.ids
+    )

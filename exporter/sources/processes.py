@@ -55,7 +55,7 @@ class ProcessSource:
         # A container runtime's own profile allows a look only at its peers, and logs each refusal.
         profile = _confining_profile(root)
         self._confined_by = profile if RUNTIME_PROFILES.fullmatch(profile) else ""
-        self._open_files = OpenFiles(root / "proc", self._confined_by)
+        self._open_files = OpenFiles(root / "proc", confined=bool(self._confined_by))
         self._clients: dict[tuple[str, int], fdinfo.Client] = {}
         # Each workload's busy seconds, and the poll in which it was last seen.
         self._seconds: dict[tuple[Place, Holder], tuple[float, int]] = {}

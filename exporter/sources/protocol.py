@@ -13,6 +13,7 @@ from exporter.model.health import LogLine
 from exporter.model.metric import Values
 from exporter.model.outcome import Failed, Failure
 from exporter.model.snapshot import Snapshot
+from exporter.model.state import WorkRecord
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -23,6 +24,8 @@ class Result(Struct, frozen=True, kw_only=True):
     claims: tuple[Claim, ...] = ()
     uses: tuple[Use, ...] = ()
     log: tuple[LogLine, ...] = ()
+    offered: tuple[Claim, ...] = ()
+    work: dict[str, WorkRecord] | None = None
 
 
 class Source(Protocol):

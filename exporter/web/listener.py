@@ -142,6 +142,9 @@ class Listener:
             connection.cut()
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
+        if waiting := self._connections.get(request.protocol):
+            # The request is whole, and the time that its answer takes is not the client's doing.
+            waiting.deadline = waiting.active_at + IDLE_SECONDS
         try:
             response = await self._handler(request)
         except Exception as error:

@@ -1,11 +1,13 @@
-"""What each path answers. No route changes anything, and none touches a device."""
+"""What each path answers. No route changes anything, and only `fresh=1` waits for a device."""
 
 from __future__ import annotations
 
+import asyncio
 import json
+import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -34,17 +36,26 @@ PAGE_HEADERS = {
 FRESH_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 # Each parameter's default, and what it may be.
 SWITCH, COUNT, OFF = "|0|1|true|false", "[0-9]{1,5}", ("0", "false")
-HEALTH_QUERY = {"strict": ("0", SWITCH), "expect": ("0", COUNT), "format": ("json", "json|text")}
+HEALTH_QUERY = {
+    "strict": ("0", SWITCH),
+    "expect": ("0", COUNT),
+    "fresh": ("0", SWITCH),
+    "format": ("json", "json|text"),
+}
 SNAPSHOT_QUERY = {"readings": ("1", SWITCH), "points": (str(MAX_POINTS), COUNT)}
 STARTING = Snapshot(0, 0, pending=True, health=Health(unknown_reason="the exporter is starting"))
 # However short the interval, a poll loop is given this long before the exporter calls itself unhealthy.
 STALLED_SECONDS = 10
+# The longest wait of a rule that fails a device is 30 s, after a hang has taken two timeouts to show.
+FRESH_SECONDS, LOOKS_APART_SECONDS = 45, 0.5
 
 
 class Routes:
-    def __init__(self, publisher: Publisher, security: Security) -> None:
+    def __init__(self, publisher: Publisher, security: Security, look_again: Callable[[], None]) -> None:
         self._publisher = publisher
         self._security = security
+        self._look_again = look_again
+        self._looked_at = -math.inf
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
         if not await self._security.admits(request):
@@ -53,6 +64,8 @@ class Routes:
         elif request.method not in ("GET", "HEAD"):
             response = _text(405, "Only GET and HEAD are served")
             response.headers["Allow"] = "GET, HEAD"
+        elif request.path == "/api/v1/health":
+            response = await self._health(request)
         else:
             response = self._answer(request)
         if request.body_exists:
@@ -75,8 +88,6 @@ class Routes:
             return _text(503, "The poll loop has stalled") if stalled else _text(200, "Healthy")
         if path == "/-/ready":
             return _text(200, "Ready") if publisher.ready else _text(503, "Starting")
-        if path == "/api/v1/health":
-            return self._health(request.query)
         if path == "/devices":
             snapshot = publisher.snapshot()
             return _json(json.dumps(gpu_info(snapshot)).encode()) if snapshot else _text(503, "Starting")
@@ -89,12 +100,23 @@ class Routes:
             )
         return _text(404, "Not found; the metrics are at /metrics")
 
-    def _health(self, query: Mapping[str, str]) -> web.Response:
-        given = _parameters(query, HEALTH_QUERY)
+    async def _health(self, request: web.BaseRequest) -> web.Response:
+        given = _parameters(request.query, HEALTH_QUERY)
         if given is None:
-            return _text(400, "The parameters are strict=1, expect=N and format=text")
-        snapshot = self._publisher.snapshot() or STARTING
-        answer = Answer(snapshot, strict=given["strict"] not in OFF, expect=int(given["expect"]))
+            return _text(400, "The parameters are strict=1, expect=N, fresh=1 and format=text")
+        strict, asked_at = given["strict"] not in OFF, None
+        if given["fresh"] not in OFF:
+            if not _is_from_this_machine(request):
+                return _text(403, "Only this machine may ask for a fresh look")
+            asked_at = await self._fresh_look()
+        began = time.monotonic()
+        while True:
+            snapshot = self._publisher.snapshot() or STARTING
+            answer = Answer(snapshot, strict=strict, expect=int(given["expect"]), asked_at=asked_at)
+            waited = time.monotonic() - began
+            if not answer.undecided or answer.status in ("failed", "degraded") or waited >= FRESH_SECONDS:
+                break
+            await asyncio.sleep(min(0.01 + waited / 10, 0.5))
         text, kind = (
             (answer.as_text(), "text/plain")
             if given["format"] == "text"
@@ -104,6 +126,15 @@ class Routes:
         headers |= {"Accel-Simulated": "true"} if snapshot.simulated else {}
         status = 200 if answer.may_work else 503
         return web.Response(status=status, text=text + "\n", content_type=kind, headers=headers)
+
+    async def _fresh_look(self) -> float:
+        """Has the devices read again, and returns when it asked. Requests that come close together share a poll."""
+        asked_at = time.monotonic()
+        await asyncio.sleep(self._looked_at + LOOKS_APART_SECONDS - asked_at)
+        if self._looked_at < asked_at:
+            self._looked_at = time.monotonic()
+            self._look_again()
+        return asked_at
 
     def _snapshot(self, query: Mapping[str, str]) -> web.Response:
         from exporter.outputs.api import describe
@@ -119,6 +150,11 @@ class Routes:
             readings=given["readings"] not in OFF,
         )
         return _json(msgspec.json.encode(node))
+
+
+def _is_from_this_machine(request: web.BaseRequest) -> bool:
+    own, peer = ((request.get_extra_info(name) or ("",))[0] for name in ("sockname", "peername"))
+    return bool(peer) and (peer == own or peer.removeprefix("::ffff:").startswith("127."))
 
 
 def _parameters(query: Mapping[str, str], known: Mapping[str, tuple[str, str]]) -> dict[str, str] | None:

@@ -183,13 +183,14 @@ def test_an_old_driver_that_lacks_whole_functions(gpus, stepper, tmp_path, monke
 def test_xids_are_counted_by_code_and_outlast_the_gpu(gpus, stepper):
     address = gpus.add()
     poll = stepper()
-    assert not poll().find("accel_nvidia_xid_errors_total")
+    zeros = poll().by("code", "accel_nvidia_xid_errors_total")
+    assert (zeros["13"], zeros["79"], zeros["119"], any(zeros.values())) == (0, 0, 0, False)
     gpus.set(0, xid0=13, xid1=13)
-    assert poll().by("code", "accel_nvidia_xid_errors_total") == {"13": 2}
+    assert poll().by("code", "accel_nvidia_xid_errors_total") == zeros | {"13": 2}
     gpus.set(0, xid2=79, fault="lost")
     for metrics in (poll(), poll()):
         assert (metrics.state(address), metrics("accel_nvidia_last_xid")) == ("lost", 79)
-        assert metrics.by("code", "accel_nvidia_xid_errors_total") == {"13": 2, "79": 1}
+        assert metrics.by("code", "accel_nvidia_xid_errors_total") == zeros | {"13": 2, "79": 1}
 
 
 def test_nvitop_exporter_agrees_on_the_same_stand_in(root, gpus, own, tmp_path):

@@ -251,3 +251,29 @@ def test_healthy_busy_devices_have_no_finding_through_restarts_and_reloads(root,
             eventually(lambda url=running.url: get(f"{url}/api/v1/health?strict=1")[0] == 200)
         assert "finding=" not in running.log()
         running.close()
+
+
+@pytest.mark.parametrize(
+    ("fault", "name"),
+    [
+        ({}, ""),
+        ({"xid0": 79}, "xid_reboot"),
+        ({"field4": 1}, "uncorrected_ecc"),
+        ({"field145": 1}, "row_remap_failed"),
+        ({"field230": 1}, "reset_required"),
+        ({"fault": "lost"}, "lost"),
+        ({"field165/1": 0}, "link_down"),
+        ({"fault": "hang"}, "hung"),
+    ],
+)
+def test_a_fresh_look_sees_each_fault_of_the_last_moment(gpus, daemon, fault, name):
+    """No poll is due for an hour, unless a rule has to be waited for."""
+    gpus.add(**nvml.NVLINK)
+    running = daemon(interval="3s" if name in ("lost", "link_down", "hung") else "1h")
+    running.until(lambda metrics: metrics("accel_device_up"))
+    # Until its error counts have stood still for a while, the exporter reads them at every poll.
+    for _ in range(14 if name == "uncorrected_ecc" else 1):
+        assert get(f"{running.url}/api/v1/health?fresh=1")[0] == 200
+    gpus.set(0, **fault)
+    status, summary = health("--url", running.url, "--fresh")
+    assert (status, summary.split()[2]) == ((1, name) if name else (0, "device"))

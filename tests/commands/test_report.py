@@ -332,7 +332,7 @@ def test_a_token_and_a_header_are_sent_and_the_servers_error_is_shown(tmp_path, 
         "X-Scope-OrgID: a",
     )
     assert ("the server said 422" in said, said.endswith(": too many\\nsamples")) == (True, True)
-    path, headers = requests[0]
+    path, headers, _ = requests[0]
     assert (path, headers["Authorization"], headers["X-Scope-OrgID"]) == (
         "/prom/api/v1/query",
         "Bearer abc.def",

@@ -1,4 +1,8 @@
+import os
+import socket
+
 from exporter.stages.roofline import RooflineStage
+from tests.support.running import get
 from tests.support.trees import amd_card, block
 
 
@@ -33,3 +37,12 @@ def test_a_source_that_hangs_is_named_and_the_devices_and_other_sources_go_on(ro
     assert (metrics("accel_power_watts"), poll.problems()) == (612.5, "hung: a read has not returned. ")
     release()
     assert poll.until(lambda metrics: metrics("accel_workload_memory_used_bytes"))
+
+
+def test_systemd_is_told_when_the_first_poll_is_served(root, daemon):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(str(root / "notify"))
+        systemd.settimeout(30)
+        running = daemon(env=os.environ | {"NOTIFY_SOCKET": str(root / "notify")})
+        assert systemd.recv(100) == b"READY=1"
+    assert get(f"{running.url}/-/ready")[0] == 200

@@ -14,7 +14,7 @@ from exporter.demo import tree
 from tests.support import dashboards, needs
 from tests.support.cluster import Cluster
 from tests.support.kubelet import pod
-from tests.support.running import Daemon, Process, eventually, free_port, get, run
+from tests.support.running import Daemon, eventually, free_port, get, run
 from tests.support.trees import A, B, amd_card, host
 
 DEPLOY = needs.PROJECT / "deploy"
@@ -254,14 +254,16 @@ def test_the_sidecar_passes_the_restricted_standard_and_reports_its_pods_device(
     )
     (sidecar,) = applied["spec"]["initContainers"]
     assert sidecar["restartPolicy"] == "Always"
-    fields = {
-        variable["name"]: variable["valueFrom"]["fieldRef"]["fieldPath"].split(".")
-        for variable in sidecar["env"]
-    }
-    arguments = [
-        re.sub(r"\$\((\w+)\)", lambda name: applied[fields[name[1]][0]][fields[name[1]][1]], word)
-        for word in sidecar["args"]
-    ]
+    assert not sidecar.keys() & {"startupProbe", "readinessProbe"}
+    given = {variable["name"]: variable.get("value") for variable in sidecar["env"]}
+    pod = given["ACCEL_EXPORTER_SIDECAR_POD"].replace("$(POD_NAMESPACE)", "team")
+    (root / "config.yaml").write_text(applied["metadata"]["annotations"]["accel-exporter/config"])
+    arguments = (
+        "--sidecar.pod",
+        pod.replace("$(POD_NAME)", applied["metadata"]["name"]),
+        "--config.file",
+        root / "config.yaml",
+    )
     amd_card(root)
     amd_card(root, B, 1)
     tree.write(root, {"proc/20/root/dev/dri/renderD129": ""})
@@ -370,8 +372,7 @@ def test_with_each_values_file_the_real_controller_gives_each_node_its_one_pod(c
         "handler": "nvidia",
     }
     cluster("kubectl", "apply", "-f", "-", stdin=yaml.safe_dump_all([*nodes, runtime]))
-    flags = "--controllers=daemonset", "--leader-elect=false", "--secure-port=0", "--kube-api-qps=500"
-    own(Process([*cluster.controller, *flags], tmp_path / "controller.log"))
+    own(cluster.component("kube-controller-manager", "--controllers=daemonset", "--kube-api-qps=500"))
 
     def placed(namespace):
         pods = json.loads(cluster("kubectl", "get", "pods", "-n", namespace, "-o", "json").stdout)["items"]

@@ -66,6 +66,7 @@ FAULTS = [
     ("AcceleratorStalled", {f'accel_bottleneck{{{CARD},kind="stalled"}}': ON}),
     ("AcceleratorAllocatedButIdle", IDLE),
     ("AccelExporterStalled", {f"accel_exporter_polls_total{{{NODE}}}": "7x120"}),
+    ("AccelExporterStateTrouble", {f'accel_exporter_backend_up{{{NODE},backend="state"}}': OFF}),
     ("AccelExporterDown", {f"up{{{NODE}}}": "1x60 0x60", f"accel_exporter_build_info{{{NODE}}}": "1x60"}),
 ]
 

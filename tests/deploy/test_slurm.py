@@ -137,12 +137,15 @@ def test_the_health_check_drains_the_node_when_a_gpu_fails_and_not_before(root, 
 
 def test_the_epilog_drains_the_node_after_the_job_that_saw_the_gpu_fail(root, gpus, tmp_path, own):
     gpus.add()
-    cluster = Cluster(root, tmp_path, own, "Epilog={}/epilog.sh")
+    cluster = Cluster(root, tmp_path, own, "Epilog={}/epilog.sh", interval="1h")
     assert cluster.run("srun", "echo", "first") == "first"
     eventually(lambda: cluster.node() == "idle none")
-    assert cluster.run("srun", "--gres=gpu:1", "echo", "second") == "second"
-    gpus.set(0, xid0=119)
-    eventually(lambda: cluster.node() == "drained accel-exporter failed: 0000:da:00.0 xid_reset (reset)")
+    # No poll is due, and the fault comes in the job's last moment.
+    fault = f"(cat {root}/scenario; echo gpu0.field4=1) > {root}/next; mv {root}/next {root}/scenario"
+    cluster.run("srun", "--gres=gpu:1", "sh", "-c", fault)
+    eventually(
+        lambda: cluster.node() == "drained accel-exporter failed: 0000:da:00.0 uncorrected_ecc (reset)"
+    )
 
 
 def test_a_jobs_report_is_within_one_poll_across_a_restart_and_names_its_unused_gpus(

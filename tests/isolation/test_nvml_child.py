@@ -1,13 +1,15 @@
 """NVML's child process, through the real binding and the C stand-in."""
 
 import signal
+import subprocess
 import time
 
 import psutil
 import pytest
 
 from exporter.demo import tree
-from tests.support.running import eventually, get, run
+from tests.support import needs
+from tests.support.running import COMMAND, eventually, get, run
 from tests.support.trees import A, amd_card
 
 ENERGY = "accel_energy_joules_total"
@@ -70,7 +72,9 @@ def test_one_sick_gpu_is_named_the_others_go_on_and_it_recovers(gpus, exporter, 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_killed_or_stopped_child_is_replaced_and_totals_do_not_fall(gpus, exporter, how):
     gpus.set(0, xid0=31)
-    before = exporter.until(lambda metrics: metrics("accel_nvidia_xid_errors_total"))
+    before = exporter.until(
+        lambda metrics: metrics("accel_nvidia_xid_errors_total", code="31", device=gpus.addresses[0])
+    )
     (child,) = exporter.children()
     child.send_signal(how)
     eventually(lambda: gone(child))
@@ -79,7 +83,8 @@ def test_a_killed_or_stopped_child_is_replaced_and_totals_do_not_fall(gpus, expo
     gpus.set(0, xid1=31)
     after = exporter.until(
         lambda metrics: (
-            metrics("accel_nvidia_xid_errors_total") == 2 and states(gpus, "ok", "ok", "ok")(metrics)
+            metrics("accel_nvidia_xid_errors_total", code="31", device=gpus.addresses[0]) == 2
+            and states(gpus, "ok", "ok", "ok")(metrics)
         )
     )
     for family in (ENERGY, "accel_busy_seconds_total"):
@@ -137,10 +142,59 @@ def test_a_missing_library_is_no_driver(root, gpus, monkeypatch):
     assert "Install the driver's libnvidia-ml.so.1" in report
 
 
-def test_doctor_names_the_likely_cause_of_an_unknown_error(root, gpus):
+@pytest.mark.parametrize(
+    ("error", "nodes", "bound", "variable", "answer"),
+    [
+        ("!999", "ctl 0", 1, "", "failed: "),
+        ("!999", "ctl 0 refused", 1, "all", "systemd reload took the device nodes"),
+        ("!6", "ctl 0", 2, "GPU-1", "In a container, pass this GPU in"),
+        ("!6", "ctl 0", 2, "all", "failed: "),
+    ],
+)
+def test_a_gpu_that_is_kept_from_the_exporter_is_told_from_a_dead_one(
+    root, gpus, error, nodes, bound, variable, answer
+):
+    gpus.add(fault=error)
+    sandbox = [
+        needs.program("bwrap"),
+        "--dev-bind",
+        "/",
+        "/",
+        "--dev",
+        "/dev",
+        "--tmpfs",
+        "/sys",
+        "--cap-drop",
+        "ALL",
+    ]
+    for node in nodes.split()[:2]:
+        sandbox += "--perms", "0000" if "refused" in nodes else "0777", "--dir", f"/dev/nvidia{node}"
+    for number in range(bound):
+        sandbox += "--dir", f"/sys/bus/pci/drivers/nvidia/0000:0{number}:00.0"
+    command = (
+        *sandbox,
+        "--setenv",
+        "NVIDIA_VISIBLE_DEVICES",
+        variable,
+        COMMAND,
+        "doctor",
+        "--path.rootfs",
+        root,
+    )
+    said = subprocess.run(command, capture_output=True, text=True).stdout
+    assert answer in said
+    assert ("health: unknown" in said) == (answer != "failed: ")
+
+
+def test_an_xid_is_kept_when_the_next_call_crashes_the_child(gpus, stepper):
     gpus.add()
-    gpus.set(fault="!999")
-    assert "systemd reload took the device nodes" in run("doctor", "--path.rootfs", root).stdout
+    poll = stepper()
+    poll()
+    gpus.set(0, xid0=119, fault="crash")
+    assert poll.findings() == {"xid_reset": "failed"}
+    gpus.set(0, fault=None)
+    poll.until(lambda metrics: metrics("accel_device_up"))
+    assert poll.findings() == {"xid_reset": "failed"}
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])

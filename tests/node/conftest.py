@@ -108,6 +108,9 @@ def start_kubelet(node):
         # The workloads need only a shell, which the exporter's image has.
         node(f"{images} tag docker.io/library/{IMAGE} docker.io/library/debian:stable-slim")
     node("systemctl start kubelet")
+    # After a restart, the node's status shows the devices before the plug-in has offered them again.
+    since = '--since "$(systemctl show kubelet -P InactiveExitTimestamp)"'
+    patiently(lambda: "offered" in node(f"journalctl -b -u device-plugin {since}"))
     allocatable = "get", "nodes", "-o", r"jsonpath={..allocatable.amd\.com/gpu}"
     patiently(lambda: node.cluster("kubectl", *allocatable).stdout == "2")
 

@@ -20,7 +20,7 @@ RUNNING = BUILT / "running"
 CARDS = {"0000:01:00.0": "card1", "0000:02:00.0": "card2"}
 KERNEL_FLAGS = "root=/dev/vda rw console=ttyS0 quiet pcie_ports=native mitigations=off"
 # Everything is slow under emulation. This is a backstop for a failing case.
-PATIENCE = 300
+PATIENCE = 180
 
 
 class Node:

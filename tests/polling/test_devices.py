@@ -257,14 +257,14 @@ def test_a_failure_to_look_is_an_error_that_names_its_cause(root, stepper, monke
     assert poll.until(lambda metrics: metrics.state(A) == "ok")(HEAT) == 50
 
 
-def test_lost_devices_are_bounded_the_first_are_kept_and_a_reload_forgets_them(root, stepper, config_file):
+def test_lost_devices_are_bounded_the_first_are_kept_and_a_reload_keeps_them(root, stepper, config_file):
     amd_card(root)
     poll = stepper()
     poll()
     remove_from_bus(root, A)
     for number in range(200):
         address = f"0001:{number:02x}:00.0"
-        tree.pci_device(root, address, 0x1002, 0x74A1, "amdgpu")
+        tree.pci_device(root, address, 0x1002, 0x7400 + number, "amdgpu")
         poll()
         remove_from_bus(root, address)
     lost = [
@@ -272,7 +272,7 @@ def test_lost_devices_are_bounded_the_first_are_kept_and_a_reload_forgets_them(r
     ]
     assert (len(lost), lost[0]) == (16, A)
     poll.engine.configure(loader.load({"config.file": str(config_file())}, {}))
-    assert not poll().find("accel_device_state")
+    assert list(poll().by("device", "accel_device_up")) == lost
 
 
 def test_a_removed_sriov_function_is_no_alarm(root, stepper):

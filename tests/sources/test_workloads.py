@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import shutil
 import sys
 import time
@@ -12,7 +13,7 @@ from exporter.linux.files import Files
 from exporter.sources.open_files import OpenFiles
 from tests.support import nvml
 from tests.support.kubelet import pod
-from tests.support.trees import A, B, C, amd_card, kfd_partitions, remove_from_bus
+from tests.support.trees import A, B, C, amd_card, kfd_partitions, remove_from_bus, run_in
 
 ALLOCATION, MEMORY, BUSY = (
     "accel_allocation_info",
@@ -263,10 +264,11 @@ def test_a_sidecar_reports_only_its_pods_devices(root, gpus, stepper):
     amd_card(root, B, 1)
     tree.Rngd(root, 0, C)
     tree.write(root, {"dev/nvidia7": "", "dev/nvidia6": ""})
-    tree.link(root / "proc/7/root", root)
+    tree.link(root / "proc/1/root", root)
     poll = stepper(sidecar={"pod": "team/trainer"})
     assert not poll().find("accel_device_info")
     assert "shareProcessNamespace" in poll.problems()
+    (root / "proc/1/root").unlink()
     nodes = (
         "null",
         "nvidiactl",
@@ -370,3 +372,37 @@ def test_processes_that_apparmor_hides_are_reported(
             == reported
             == bool(poll.problems())
         )
+
+
+def test_under_a_runtimes_profile_only_other_confined_containers_are_looked_into(root, stepper, monkeypatch):
+    amd_card(root)
+    own = {"attr/current": "cri-containerd.apparmor.d (enforce)", "status": "CapEff:\t0000000000080000"}
+    tree.write(root / "proc/self", own)
+    container = f"0::/system.slice/docker-{'a' * 64}.scope"
+    processes = {1: ("0::/init.scope", "systemd", "1ffffffffff"), 2: (container, "pause", "a80425fb")}
+    processes |= {3: (container, "python", "1ffffffffff"), 4: (container, "python", "a80425fb")}
+    for pid, (cgroup, name, capabilities) in processes.items():
+        tree.process(root, pid, nodes=["/dev/dri/renderD128"])
+        tree.write(
+            root / f"proc/{pid}", {"cgroup": cgroup, "status": f"Name:\t{name}\nCapBnd:\t{capabilities}"}
+        )
+    readlink, looked = os.readlink, set()
+    monkeypatch.setattr(
+        "os.readlink", lambda path: looked.update(re.findall(r"/proc/(\d+)/", str(path))) or readlink(path)
+    )
+    stepper()()
+    assert looked == {"4"}
+
+
+def test_an_init_container_that_has_the_device_is_its_holder(root, gpus, kubelet, stepper):
+    uid, container = "0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0", "c" * 64
+    run_in(root, gpus, f"0::/kubepods/besteffort/pod{uid}/{container}")
+    tree.write(
+        root,
+        {
+            f"var/log/containers/trainer_team_prepare-{container}.log": "",
+            f"var/log/pods/team_trainer_{uid}/prepare/0.log": "",
+        },
+    )
+    kubelet.pods = [pod("trainer", gpus.addresses[0])]
+    assert stepper()().by("container", ALLOCATION, pod="trainer") == {"prepare": 1}

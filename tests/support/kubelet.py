@@ -15,7 +15,7 @@ SOCKET = "var/lib/kubelet/pod-resources/kubelet.sock"
 
 
 @cache
-def _listing():
+def _messages():
     here = Path(__file__).parent
     with tempfile.NamedTemporaryFile() as output:
         assert (
@@ -23,7 +23,7 @@ def _listing():
             == 0
         )
         files = descriptor_pb2.FileDescriptorSet.FromString(output.read()).file
-    return message_factory.GetMessages(files)["v1.Listing"]
+    return message_factory.GetMessages(files)
 
 
 def pod(name, *ids, resource="vendor.example/card", claim=None):
@@ -39,7 +39,7 @@ def pod(name, *ids, resource="vendor.example/card", claim=None):
 
 class Kubelet:
     def __init__(self, root):
-        self.pods = []
+        self.pods, self.offered = [], []
         self.answering = threading.Event()
         self.answering.set()
         self._path = root / SOCKET
@@ -50,7 +50,15 @@ class Kubelet:
         self._server = grpc.server(ThreadPoolExecutor(4))
         method = grpc.unary_unary_rpc_method_handler(self._list)
         self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler("v1.PodResourcesLister", {"List": method})]
+            [
+                grpc.method_handlers_generic_handler(
+                    "v1.PodResourcesLister",
+                    {
+                        "List": method,
+                        "GetAllocatableResources": grpc.unary_unary_rpc_method_handler(self._offer),
+                    },
+                )
+            ]
         )
         self._server.add_insecure_port(f"unix:{self._path}")
         self._server.start()
@@ -61,4 +69,7 @@ class Kubelet:
 
     def _list(self, request, context):
         self.answering.wait()
-        return ParseDict({"pod_resources": self.pods}, _listing()()).SerializeToString()
+        return ParseDict({"pod_resources": self.pods}, _messages()["v1.Listing"]()).SerializeToString()
+
+    def _offer(self, request, context):
+        return ParseDict({"devices": self.offered}, _messages()["v1.Allocatable"]()).SerializeToString()

@@ -362,6 +362,11 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *out, unsig
 }
 
 #ifndef OLD_DRIVER
+nvmlReturn_t nvmlDeviceGetUnrepairableMemoryFlag_v1(nvmlDevice_t d, nvmlUnrepairableMemoryStatus_v1_t *out) ANSWER("unrepairable", out->bUnrepairableMemory)
+nvmlReturn_t nvmlDeviceGetSramEccErrorStatus(nvmlDevice_t d, nvmlEccSramErrorStatus_t *out) {
+    if (out->version != nvmlEccSramErrorStatus_v1) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    ANSWER("sram_exceeded", out->bThresholdExceeded)
+}
 NUMBER(GetCurrentClocksEventReasons, unsigned long long, "reasons")
 nvmlReturn_t nvmlDeviceGetTemperatureV(nvmlDevice_t d, nvmlTemperature_t *out) ANSWER("temperature", out->temperature)
 nvmlReturn_t nvmlGpmQueryDeviceSupport(nvmlDevice_t d, nvmlGpmSupport_t *out) ANSWER("gpm", out->isSupportedDevice)

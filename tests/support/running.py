@@ -18,6 +18,7 @@ import yaml
 
 from exporter.config import loader
 from exporter.daemon.engine import Engine
+from exporter.daemon.state.keeper import StateKeeper
 from exporter.linux.files import Files
 from exporter.outputs.exposition import render
 from exporter.outputs.prometheus import Exposition
@@ -83,11 +84,15 @@ class Stepper:
 
     def __init__(self, root, config_file):
         config = loader.load({"config.file": str(config_file)}, {})
-        self.engine = Engine(config, Files(root))
+        folder = config.settings.state.directory
+        self._state = folder and StateKeeper(folder, Files(root), writes=True)
+        self.engine = Engine(config, Files(root), totals_from_zero=bool(folder), state=self._state or None)
         self._exposition = Exposition(config.settings)
 
     def __call__(self):
         self.snapshot = self.engine.poll(wait_for_all=True)
+        while self._state and self._state.busy:
+            time.sleep(0.001)
         return Metrics(render(self._exposition.encode(self.snapshot), openmetrics=False).decode())
 
     def until(self, condition):
@@ -163,7 +168,7 @@ class Daemon(Process):
 
 
 class Prometheus(Process):
-    def __init__(self, folder, *daemons, rules=(), job=None, version=2):
+    def __init__(self, folder, *daemons, rules=(), job=None, version=2, alertmanager=None):
         targets = [f"127.0.0.1:{daemon.port}" for daemon in daemons]
         config = {
             "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
@@ -172,6 +177,8 @@ class Prometheus(Process):
                 {"job_name": "accel-exporter", "static_configs": [{"targets": targets}], **(job or {})}
             ],
         }
+        if alertmanager:
+            config["alerting"] = {"alertmanagers": [{"static_configs": [{"targets": [alertmanager]}]}]}
         (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
         address = f"127.0.0.1:{free_port()}"
         self.url = f"http://{address}"

@@ -133,4 +133,7 @@ class AmdBackend:
         node = next((alias for alias in device.aliases if alias.startswith("/dev/dri/renderD")), None)
         rate = self._options.sample_rate if node and device.driver == "amdgpu" else 0
         sampler = Sampler(self._root, node or "", generation, wanted, rate, self._options.sample_above)
-        return AmdReader(device, files, self._processes, gpu, sampler, extras=bool(self._options.extras))
+        kernel = self._root.text("proc/sys/kernel/osrelease") or ""
+        return AmdReader(
+            device, files, self._processes, gpu, sampler, extras=bool(self._options.extras), kernel=kernel
+        )

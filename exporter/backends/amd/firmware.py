@@ -98,6 +98,7 @@ class FirmwareTable:
             yield from _xgmi(table)
             yield from self._instinct_pcie(table)
             yield from self._instinct_activity(table)
+            yield m.SLOWEST_DIE(scaled(self._slowest_die(table), 10**6))
 
     def _sensors(self, table: Table) -> Iterator[Reading]:
         # APUs count degrees and percentages in hundredths.
@@ -114,6 +115,21 @@ class FirmwareTable:
         yield m.MEMORY_BUSY(self.memory_busy)
         video = table.one("average_vcn_activity" if table.version >= (3, 0) else "average_mm_activity")
         yield m.VIDEO_BUSY(_ratio(video, 100 * per_unit), "codec")
+
+    def _slowest_die(self, table: Table) -> int | None:
+        """A die without work rests at a low clock, so only those count that are, or may be taken to be, busy."""
+        clocks = table.fields.get("current_gfxclk", ())
+        busy = table.fields.get("gfx_busy_inst") or [
+            percent
+            for number in range(len(self._partitions) or 1)
+            for percent in table.fields.get(f"xcp_stats[{number}].gfx_busy_inst", ())
+            if percent is not None
+        ]
+        if busy or self._partitions:
+            clocks = tuple(
+                clock for clock, percent in zip(clocks, busy, strict=False) if (percent or 0) >= 50
+            )
+        return min(filter(None, clocks), default=None)
 
     def _instinct_pcie(self, table: Table) -> Iterator[Reading]:
         yield from (m.PCIE_ERRORS(table.one(field), kind) for field, kind in PCIE_ERRORS.items())

@@ -104,6 +104,7 @@ _V1_7 = {
     **_residency(40),
     **_naks(128),
     "xgmi_link_status": (264, "8H"),
+    "current_gfxclk": (296, "8H"),
 }
 _V2_2 = {**_apu(4, 108), "indep_throttle_status": (120, "Q")}
 
@@ -113,14 +114,21 @@ LAYOUTS: dict[tuple[int, int], Layout] = {
     (1, 2): _V1_1,
     (1, 3): {**_V1_1, "indep_throttle_status": (112, "Q")},
     # The kernel writes a constant 0 into the `throttle_status` of 1.4 and 1.5.
-    (1, 4): {**_instinct(24, 48, 72, 104), "vcn_activity": (16, "4H")},
+    (1, 4): {**_instinct(24, 48, 72, 104), "vcn_activity": (16, "4H"), "current_gfxclk": (240, "8H")},
     (1, 5): {
         **_instinct(88, 112, 136, 176),
         **_naks(168),
         "vcn_activity": (16, "4H"),
         "jpeg_activity": (24, "32H"),
+        "current_gfxclk": (312, "8H"),
     },
-    (1, 6): {**_instinct(16, 60, 88, 128), **_residency(32), **_naks(120), **_partitions(312, 168, 32)},
+    (1, 6): {
+        **_instinct(16, 60, 88, 128),
+        **_residency(32),
+        **_naks(120),
+        **_partitions(312, 168, 32),
+        "current_gfxclk": (264, "8H"),
+    },
     (1, 7): {**_V1_7, **_partitions(344, 232, 32)},
     (1, 8): {**_V1_7, **_partitions(344, 440, 40)},
     (2, 0): _apu(16, 112),
@@ -172,6 +180,7 @@ ATTRIBUTES = {
     29: "xgmi_read_data_acc",
     30: "xgmi_write_data_acc",
     31: "xgmi_link_status",
+    33: "current_gfxclk",
     40: "gfx_busy_inst",
     41: "jpeg_busy",
     42: "vcn_busy",

@@ -14,6 +14,7 @@ from exporter.backends.amd.sampler import Sampler
 from exporter.linux import hwmon, pci
 from exporter.linux.files import Files, parse_count
 from exporter.model import catalogue as m
+from exporter.model import slow_readings
 from exporter.model.device import Device, DeviceError, Resting
 from exporter.model.metric import Reading, known, whole_sum
 from exporter.model.slow_readings import SlowReadings
@@ -58,6 +59,7 @@ class AmdReader:
         sampler: Sampler,
         *,
         extras: bool,
+        kernel: str,
     ) -> None:
         self.device = device
         self._files = files
@@ -74,6 +76,9 @@ class AmdReader:
         self._error_files = {match[1] or match[2]: match.string for match in matches}
         self._sizes: dict[str, int | None] = {}
         self._errors = SlowReadings(self._replays, *([self._memory_errors] if self._ras else []))
+        version = tuple(map(int, re.findall(r"\d+", device.driver_version or kernel)[:2]))
+        self._misses_retired_pages = () < version < (6, 12)
+        self._fresh_looks = slow_readings.fresh_looks
         self._rest_until: float | None = None
         self._awake_until = 0.0
         self.tick = sampler.sample
@@ -136,9 +141,11 @@ class AmdReader:
             raise
         if self._rest_until is not None:
             now = time.monotonic()
-            if now < self._rest_until:
+            if now >= self._rest_until:
+                self._rest_until, self._awake_until = None, now + AWAKE_SECONDS
+            elif self._fresh_looks == slow_readings.fresh_looks:
                 raise Resting
-            self._rest_until, self._awake_until = None, now + AWAKE_SECONDS
+        self._fresh_looks = slow_readings.fresh_looks
 
     def _plan_rest(self) -> None:
         """Each read restarts the autosuspend timer, so steady polling would keep an idle card awake."""
@@ -182,6 +189,9 @@ class AmdReader:
         )
         if flags.keys() - PAGE_STATUS.keys() - {""}:
             self._files.garbled("ras/gpu_vram_bad_pages")
+        elif self._misses_retired_pages and flags["F"] and not (flags["R"] or flags["P"]):
+            # Linux 6.1 looks each page up by its number in place of its address, and so marks every one F. 6.12 does not.
+            yield m.RETIRED_PAGES(flags["F"], "retired")
         else:
             yield from (m.RETIRED_PAGES(flags[flag], status) for flag, status in PAGE_STATUS.items())
 

@@ -7,6 +7,7 @@ from exporter.model import common_rules as common
 from exporter.model.rules import FallsShort, Logged, Reads, Rule
 
 KERNEL = "Linux 7.3, `amdgpu_ras.c`, `amdgpu_job.c` and `amdgpu_device.c`"
+OLDER = "Linux 6.1 and 6.12, `amdgpu_ras.c`, `amdgpu_ras_eeprom.c`, `amdgpu_device.c` and `amdgpu_kms.c`"
 LINE = r"amdgpu (?P<device>[0-9a-f]+:[0-9a-f]{2}:[0-9a-f]{2}\.\d): (?:amdgpu: )?"
 RESET_DONE = LINE + r"GPU reset\(\d+\) succeeded"
 RELOAD = "Reboot the node, or reload amdgpu: a reset of the GPU does not clear the driver's count."
@@ -34,9 +35,11 @@ RULES = (
     # A Radeon may read as fully busy while it does nothing, at a low clock.
     Rule(
         name="clock_stuck", level="degraded", action="reboot", wait=60, models=r"Instinct|\bMI\d\d",
-        when=(FallsShort(m.CLOCK, "under load its clock is only {value} MHz", ("core",), fixed_limit=210e6, unit=1e6),),
+        when=(FallsShort(m.CLOCK, "under load its clock is only {value} MHz", ("core",), fixed_limit=210e6, unit=1e6),
+              FallsShort(m.SLOWEST_DIE, "under load one die's clock is only {value} MHz", fixed_limit=210e6, unit=1e6)),
         source="ROCm/legacy-rocm-build 4414, an MI300X at 60 of 2,100 MHz. A tenth of that is this project's choice",
-        meaning="An Instinct is busy at under 210 MHz.", advice="Reboot the node, and check its firmware's version."),
+        meaning="An Instinct, or one of its dies, is busy at under 210 MHz.",
+        advice="Reboot the node, and check its firmware's version."),
     Rule(
         name="ring_timeout", level="degraded", action="reset", source=KERNEL,
         when=(Logged(LINE + r"ring \S+ timeout, signaled", LINE + r"(?:GPU reset\(\d+\)|Ring \S+ reset) succeeded"),
@@ -44,6 +47,20 @@ RULES = (
               Logged(r"\[drm:amdgpu_job_timedout \[amdgpu\]\] \*ERROR\* ring \S+ timeout, signaled")),
         meaning="A ring timed out, and no reset has mended it. If the line names no card, the finding is the node's.",
         advice="A job can cause this. End the jobs on the card, and reset it if the driver has not."),
+    Rule(
+        name="fatal_error", level="failed", action="reboot", source=OLDER,
+        when=(Logged(LINE + r"(?:\{\d+\} ?)?(?:[Uu]ncorrectable hardware error ?\(ERREVENT_ATHUB|device lost from bus)",
+                     RESET_DONE),),
+        meaning="The driver logs an uncorrectable hardware error, or that the device is lost, and no reset has mended it.",
+        advice="The jobs on the card were lost. Reboot the node if the driver's own reset does not succeed."),
+    Rule(
+        name="driver_failed", level="failed", action="reboot", source=OLDER, ends_when_read=True,
+        when=(Logged(LINE + "Fatal error during GPU init"),), meaning="The driver could not start the card.",
+        advice="Read the lines before it in dmesg, and reboot. If it stays so, reseat the card."),
+    Rule(
+        name="retired_pages", level="failed", action="replace", source=OLDER, ends_at_reset=False,
+        when=(Logged(LINE + r"(?:Saved bad pages \d+ reaches threshold|RAS records:\d+ exceed threshold)"),),
+        meaning="The driver says that its bad memory pages have reached its threshold.", advice="Replace the card."),
     Rule(
         name="was_reset", level="degraded", action="watch", source=KERNEL, ends_at_reset=False,
         when=(Logged(RESET_DONE),), meaning="The driver reset the whole GPU.",

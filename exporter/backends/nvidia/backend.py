@@ -94,6 +94,8 @@ class NvidiaBackend:
             # Unless NVML knows better, a card that shows no driver has none.
             if error.state is State.ERROR:
                 self._bus.files(device)
+                if self._root.fields(f"{PROC_GPUS}/{device.id}/information").get("GPU Excluded") == "Yes":
+                    raise DeviceError(State.NO_DRIVER, "the driver was told to exclude it") from None
             raise
         return NvidiaReader(device, handle, self._files(device), self._root, self._options.extras)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from glob import glob
 from typing import Any
 
 import pynvml as nvml
@@ -12,15 +14,11 @@ from exporter.model.device import DeviceError, State
 from exporter.model.problems import report
 
 _LOST = State.LOST, "Look for XID 79 in dmesg; the GPU needs a reset or the node a reboot."
-_UNKNOWN_FIX = (
-    "In a container this usually means that a systemd reload took the device nodes from its cgroup: "
-    "restart the container, and inject the GPUs with CDI. Otherwise look in dmesg."
-)
 # Errors that are about the device or the driver, not about one call.
 _FATAL = {
     nvml.NVML_ERROR_GPU_IS_LOST: _LOST,
     nvml.NVML_ERROR_GPU_NOT_FOUND: _LOST,
-    nvml.NVML_ERROR_RESET_REQUIRED: (State.ERROR, "Reset the GPU with nvidia-smi --gpu-reset."),
+    nvml.NVML_ERROR_RESET_REQUIRED: (State.ERROR, "Reset this GPU: accel-exporter health gives the command."),
     nvml.NVML_ERROR_UNINITIALIZED: (State.ERROR, ""),
     nvml.NVML_ERROR_DRIVER_NOT_LOADED: (
         State.NO_DRIVER,
@@ -36,7 +34,13 @@ _DENIED = State.DENIED, "Give the exporter access to /dev/nvidiactl and /dev/nvi
 _AT_OPENING = {
     nvml.NVML_ERROR_NO_PERMISSION: _DENIED,
     nvml.NVML_ERROR_OPERATING_SYSTEM: _DENIED,
-    nvml.NVML_ERROR_NOT_FOUND: (State.ERROR, "NVML does not list it. In a container, pass this GPU in."),
+    nvml.NVML_ERROR_NOT_FOUND: (State.ERROR, "NVML does not list it. Look for NVRM in dmesg."),
+}
+# The errors that a sound GPU gives when it is kept from this process, with the fix for that.
+_NOT_OURS = {
+    nvml.NVML_ERROR_NOT_FOUND: "In a container, pass this GPU in, or leave it out with devices.exclude.",
+    nvml.NVML_ERROR_UNKNOWN: "In a container this usually means that a systemd reload took the device nodes from its "
+    "cgroup: restart the container, and inject the GPUs with CDI.",
 }
 _MIG_FIX = (
     "Under MIG, the exporter needs the monitor capability: /dev/nvidia-caps, or the chart's nvidia.mig."
@@ -63,8 +67,26 @@ def required(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def failure(code: int) -> DeviceError:
-    state, fix = _FATAL.get(code) or _AT_OPENING.get(code) or (State.ERROR, _UNKNOWN_FIX)
-    return DeviceError(state, f"NVML: {nvml.NVMLError(code)}", fix)
+    state, fix = _FATAL.get(code) or _AT_OPENING.get(code) or (State.ERROR, "Look for NVRM in dmesg.")
+    message = f"NVML: {nvml.NVMLError(code)}"
+    if code in _NOT_OURS and _is_kept_from_a_gpu():
+        message, fix = f"{message}, and this process may not open every GPU", _NOT_OURS[code]
+    return DeviceError(state, message, fix)
+
+
+def _is_kept_from_a_gpu() -> bool:
+    """NVML gives the same errors for a dead GPU and for one that a container or a job was not given.
+
+    NVML opens this process's own /dev, whatever `--path.rootfs` is. `access` also asks the cgroup, and wakes nothing.
+    """
+    nodes = glob("/dev/nvidia[0-9]*")
+    if not os.path.exists("/dev/nvidiactl"):
+        return False
+    if not all(os.access(node, os.R_OK | os.W_OK) for node in ("/dev/nvidiactl", *nodes)):
+        return True
+    # NVIDIA's runtime leaves a dead GPU out of a container that asks for all.
+    asked_for_all = os.environ.get("NVIDIA_VISIBLE_DEVICES") == "all"
+    return len(nodes) < len(glob("/sys/bus/pci/drivers/nvidia/*:*")) and not asked_for_all
 
 
 def check(code: int) -> None:

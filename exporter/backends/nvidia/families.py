@@ -34,11 +34,16 @@ REMAP_PENDING = Metric(
     "accel_nvidia_row_remap_pending", "1 when a row waits for a reset to be replaced.", section=m.FAULT_COUNTS)
 REMAP_FAILED = Metric(
     "accel_nvidia_row_remap_failed", "1 when a row could not be replaced.", section=m.FAULT_COUNTS)
+BANK_PENDING = Metric(
+    "accel_nvidia_bank_remap_pending", "1 when a memory bank waits for a reset to be replaced.", section=m.FAULT_COUNTS)
+UNREPAIRABLE = Metric(
+    "accel_nvidia_memory_unrepairable", "1 when dram cannot be repaired, or sram has passed its threshold of errors.",
+    "memory", section=m.FAULT_COUNTS)
 RECOVERY_ACTION = Metric(
     "accel_nvidia_recovery_action", "1 for what the driver says must be done, or for none.",
     "action", section=m.FAULT_COUNTS, names_state=True)
 XID_ERRORS = Metric(
-    "accel_nvidia_xid_errors_total", "XID errors since the exporter started.",
+    "accel_nvidia_xid_errors_total", "XID errors since the exporter started. The usual codes begin at 0.",
     "code", records_events=True, section=m.FAULT_COUNTS)
 LAST_XID = Metric(
     "accel_nvidia_last_xid", "The code of the latest XID error.", records_events=True, section=m.FAULT_COUNTS)

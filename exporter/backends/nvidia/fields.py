@@ -23,6 +23,8 @@ class Field(NamedTuple):
     divisor: int = 1
 
 
+# From nvml.h; the oldest supported binding lacks it.
+PENDING_BANK_REMAPPING = 307
 FIELDS = {
     nvml.NVML_FI_DEV_MEMORY_TEMP: Field(m.TEMPERATURE.series("memory")),
     nvml.NVML_FI_DEV_TOTAL_ENERGY_CONSUMPTION: Field(m.ENERGY.series(), 1, 1000),
@@ -43,6 +45,7 @@ ERROR_FIELDS = {
     nvml.NVML_FI_DEV_REMAPPED_UNC: Field(nvidia.REMAPPED_ROWS.series("uncorrected")),
     nvml.NVML_FI_DEV_REMAPPED_PENDING: Field(nvidia.REMAP_PENDING.series()),
     nvml.NVML_FI_DEV_REMAPPED_FAILURE: Field(nvidia.REMAP_FAILED.series()),
+    PENDING_BANK_REMAPPING: Field(nvidia.BANK_PENDING.series()),
     nvml.NVML_FI_DEV_PCIE_REPLAY_COUNTER: Field(m.PCIE_ERRORS.series("replay")),
 }
 # The ids of the software and hardware thermal times, from each version on. They changed places with the

@@ -200,6 +200,12 @@ def nvmlDeviceGetGpuFabricInfo(pointer: Any) -> Any:
     return info
 
 
+def nvmlDeviceGetSramEccErrorStatus(pointer: Any) -> Any:
+    status = nvml.c_nvmlEccSramErrorStatus_v1_t()
+    nvml.nvmlDeviceGetSramEccErrorStatus(pointer, ctypes.byref(status))
+    return status
+
+
 def nvmlDeviceGetGridLicensableFeatures(pointer: Any) -> int | None:
     """1 if a vGPU has its licence. A GPU that needs none has 0, as in DCGM."""
     answer = nvml.nvmlDeviceGetGridLicensableFeatures(pointer)

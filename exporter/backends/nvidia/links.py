@@ -55,6 +55,8 @@ TRAFFIC = (
 )
 # NVML_NVLINK_STATE_ACTIVE, and _SLEEP: an idle link that sleeps is sound.
 WORKING_STATES = (1, 2)
+# NVML_FI_DEV_NVLINK_GET_ADMIN_STATE, and its values for a link that was put down or into diagnosis.
+ADMIN_STATE, TURNED_OFF = 310, (3, 4)
 FABRIC_STATES = {1: "not_started", 2: "in_progress", 3: "completed"}
 # Where each two-bit flag lies in the health mask. 1 is true, 2 is false, and 0 is not supported.
 FABRIC_FAULTS = {
@@ -140,7 +142,7 @@ class Links:
         )
         for series, value in values.items():
             if series.metric is m.LINK_UP:
-                yield Reading(series, int(value in WORKING_STATES))
+                yield Reading(series, 1 if value in WORKING_STATES else self._down(series.labels[0]))
             elif series.metric is nvidia.EACH_LINK_ERRORS:
                 totals[series.labels[1]] = totals.get(series.labels[1], 0) + value
                 self._counted.add(series)
@@ -154,11 +156,19 @@ class Links:
         }
         yield from (m.LINK_ERRORS(total, kind) for kind, total in totals.items() if kind not in lacking)
         for link in self._asked_one_by_one:
-            yield m.LINK_UP(self._gpu(nvml.nvmlDeviceGetNvLinkState, link), f"nvlink{link}")
+            state = self._gpu(nvml.nvmlDeviceGetNvLinkState, link)
+            yield m.LINK_UP(self._down(f"nvlink{link}") if state == 0 else state, f"nvlink{link}")
         if not self._has_speed:
             yield m.LINK_CAPACITY(
                 scaled(fields.one(self._gpu, nvml.NVML_FI_DEV_NVLINK_GET_SPEED) or None, 10**6)
             )
+
+    def _down(self, link: str) -> int | None:
+        """0, or nothing for a link that an administrator has turned off."""
+        number = link.removeprefix("nvlink")
+        return (
+            None if number.isdigit() and fields.one(self._gpu, ADMIN_STATE, int(number)) in TURNED_OFF else 0
+        )
 
     def fabric(self) -> Iterator[Reading]:
         info = self._gpu(library.nvmlDeviceGetGpuFabricInfoV) or self._gpu(library.nvmlDeviceGetGpuFabricInfo)
@@ -168,6 +178,9 @@ class Links:
         yield nvidia.FABRIC_STATE(1, "failed" if state == "completed" and info.status else state)
         for kind, shift in FABRIC_FAULTS.items():
             yield nvidia.FABRIC_FAULT({1: 1, 2: 0}.get(getattr(info, "healthMask", 0) >> shift & 3), kind)
+        # Four bits: 0 is not supported, 1 is none, and each higher value is one kind of mistake.
+        if mistake := getattr(info, "healthMask", 0) >> 8 & 0xF:
+            yield nvidia.FABRIC_FAULT(int(mistake > 1), "incorrect_configuration")
 
 
 def _states(field: int, name: str, links: range) -> Wanted:

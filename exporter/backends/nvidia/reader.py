@@ -9,18 +9,19 @@ from contextlib import suppress
 import pynvml as nvml
 from msgspec.structs import replace
 
-from exporter.backends.nvidia import calls, fields, gpm, limits, usage
+from exporter.backends.nvidia import calls, fields, gpm, library, limits, usage
 from exporter.backends.nvidia import families as nvidia
 from exporter.backends.nvidia.ceilings import VIRTUAL_MODEL
 from exporter.backends.nvidia.library import Handle
 from exporter.backends.nvidia.links import Links
 from exporter.backends.nvidia.mig import Instances
 from exporter.backends.nvidia.recording import RecordingHandle
+from exporter.backends.nvidia.rules import COUNTED_XIDS
 from exporter.linux import pci
 from exporter.linux.files import Files
 from exporter.linux.recording import RecordingFiles
 from exporter.model import catalogue as m
-from exporter.model.device import Device
+from exporter.model.device import Device, Resting
 from exporter.model.metric import Reading, known, scaled
 from exporter.model.slow_readings import SlowReadings
 
@@ -87,7 +88,9 @@ class NvidiaReader:
         self._widest = ask(nvml.nvmlDeviceGetMaxPcieLinkWidth)
         self._fastest = PCIE_SPEEDS.get(ask(nvml.nvmlDeviceGetMaxPcieLinkGeneration))
         self._fans = range(ask(nvml.nvmlDeviceGetNumFans) or 0)
-        self._new_xids()
+        listening = self._gpu.attempt("xids", "nvmlEventSetWait", self._handle.xids) is not None
+        self._zeros = [nvidia.XID_ERRORS.add(0, str(code)) for code in COUNTED_XIDS if listening]
+        self._handed_over = False
         self._mig_on = self._mig_is_on()
         self._probe_features()
 
@@ -100,7 +103,9 @@ class NvidiaReader:
         pcie = not self._integrated
         self._fields = fields.Fields(ask, fields.of_each_poll(self._version, pcie=pcie))
         errors = fields.Fields(ask, fields.keyed(fields.ERROR_FIELDS, pcie=pcie))
-        self._errors = SlowReadings(errors.read, self._links.states_and_errors, self._links.fabric)
+        self._errors = SlowReadings(
+            errors.read, self._read_repairs, self._links.states_and_errors, self._links.fabric
+        )
         self._power_limit = SlowReadings(self._read_power_limit)
         self._pcie = SlowReadings(*([self._read_pcie] if pcie else []))
         self._extras = None
@@ -126,10 +131,16 @@ class NvidiaReader:
     def _read(self) -> Iterator[Reading]:
         pci.require_awake(self._files)
         # First, so that the XID that tells why a GPU was lost is counted.
-        for code in self._new_xids():
+        for code in (codes := self._new_xids()):
             yield nvidia.XID_ERRORS.add(1, str(code))
             yield nvidia.LAST_XID(code)
             self._errors.expire()
+        # The next call to a GPU that has just failed may end this process, and the XID with it.
+        self._handed_over = bool(codes) and not self._handed_over
+        if self._handed_over:
+            raise Resting
+        yield from self._zeros
+        self._zeros = []
         if self._mig_is_on() != self._mig_on:
             self._mig_on = not self._mig_on
             self._gpu.attempt("free", "nvmlGpmSampleFree", self._handle.free_profiles)
@@ -140,6 +151,7 @@ class NvidiaReader:
         yield from self._activity()
         yield from self._sensors()
         yield from self._limits
+        yield m.LINKS_OFF(1 if self._mig_on else None)
         yield from self._power_limit.read()
         yield from self._pcie.read()
         yield from self._link.errors() if not self._integrated else ()
@@ -185,6 +197,7 @@ class NvidiaReader:
             # The hardware slowdown bit comes with the thermal one, and then adds nothing to it.
             if reasons & nvml.nvmlClocksEventReasonHwThermalSlowdown:
                 reasons &= ~nvml.nvmlClocksEventReasonHwSlowdown
+            yield m.CLOCK_IDLING(int(bool(reasons & nvml.nvmlClocksEventReasonGpuIdle)))
             yield from (m.THROTTLED(int(bool(reasons & bits)), why) for why, bits in THROTTLE_BITS.items())
 
     def _sensors(self) -> Iterator[Reading]:
@@ -201,6 +214,11 @@ class NvidiaReader:
             # NVML's 100% is the fan's noise limit, which it may exceed.
             percent = ask(nvml.nvmlDeviceGetFanSpeed_v2, fan)
             yield m.FAN_DUTY(percent and min(percent / 100, 1), str(fan + 1))
+
+    def _read_repairs(self) -> Iterator[Reading]:
+        yield nvidia.UNREPAIRABLE(self._ask(nvml.nvmlDeviceGetUnrepairableMemoryFlag_v1), "dram")
+        if status := self._ask(library.nvmlDeviceGetSramEccErrorStatus):
+            yield nvidia.UNREPAIRABLE(status.bThresholdExceeded, "sram")
 
     def _read_power_limit(self) -> Iterator[Reading]:
         watts = scaled(self._ask(nvml.nvmlDeviceGetEnforcedPowerLimit), 1, 1000)

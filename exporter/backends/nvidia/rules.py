@@ -11,9 +11,15 @@ from exporter.model.rules import FallsShort, Gains, InState, LinksDown, Logged, 
 CATALOGUE = "NVIDIA's XID catalogue of October 2025, as leptonai/gpud holds it at 4a8de33a"
 # The catalogue's RESET_GPU, with 48 and 74, for which it has procedures and DCGM fails the GPU. Its
 # RESTART_APP and IGNORE, such as 13, 31, 43, 45, 63 and 94, are not the GPU's fault or need nothing.
-RESET_XIDS = (46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158)
+RESET_XIDS = (46, 48, 62, 64, 74, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)
 # RESTART_BM and RESTART_VM.
 REBOOT_XIDS = (79, 151)
+# The catalogue says RESET_GPU for 109 too. NVIDIA's device plug-in lists it among the errors of applications, and gpud
+# only warns. Where it does need a reset, the driver's recovery action says so.
+WARNING_XIDS = (54, 92, 109)
+# These have a count of 0 from the start, so that `increase()` sees the first. The last are the common harmless ones.
+COUNTED_XIDS = (*RESET_XIDS, *REBOOT_XIDS, *WARNING_XIDS, 13, 31, 43, 45, 63, 94)
+XID_CODE = r"(?:XID |\): )(\d+)"
 XID_LINE = r"NVRM: Xid \((?:PCI:)?(?P<device>[0-9a-fA-F]+:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})[^)]*\): "
 # A process chooses its own name, of up to 15 bytes, which may hold commas. The log spells an odd byte as \xNN.
 PROCESS_IN_XID = r"\bpid=[^,]*(?:, name=(?:\\x..|.){0,15})?(?:, |$)"
@@ -23,7 +29,14 @@ FATAL_LINK_XID = Logged(XID_LINE + r"(?:14[4-9]|150), (?:pid=.*, )?\S+ +Fatal ",
 NOTHING_TO_RECOVER = Reads(nvidia.RECOVERY_ACTION, "none", ("none",))
 # These take NVLink bridges, of which any number may be fitted.
 BRIDGED = r"PCIe|H\d+ NVL|RTX|Quadro|TITAN|\bA[34]0\b"
-RESET = "Stop the jobs and the exporter, which holds the GPU open, and run nvidia-smi --gpu-reset."
+RESET_ONE = "nvidia-smi --gpu-reset -i {device}"
+RESET = f"Stop the jobs and the exporter, which holds the GPU open, and run: {RESET_ONE}"
+DEAD_LINE = (
+    r"NVRM: (?:The NVIDIA )?GPU (?:at )?(?P<device>[0-9a-fA-F]+:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})\.\d.*"
+    "(?:RmInitAdapter failed|fallen off the bus)"
+)
+# As `calls.failure` words them when this process may open every GPU.
+CANNOT_OPEN = "^NVML: (Not Found|Unknown Error|Insufficient External Power|Interrupt Request Issue)$"
 ASKS = "the driver asks for the recovery action {label}"
 
 
@@ -42,10 +55,17 @@ def _listed(codes: tuple[int, ...]) -> str:
 # fmt: off
 RULES = (
     Rule(
-        name="reset_required", level="failed", action="reset", source=DCGM, advice=RESET,
+        name="reset_required", level="failed", action="reset", source=DCGM, advice=RESET, command=RESET_ONE,
         when=(Reads(nvidia.RECOVERY_ACTION, ASKS, ("gpu_reset", "drain_and_reset", "bus_reset")),
               InState("error", "requires re")),
         meaning="The driver's recovery action is a reset, or NVML answers only that one is needed."),
+    Rule(
+        name="driver_failed", level="failed", action="reboot", wait=10, ends_when_read=True,
+        when=(InState("error", CANNOT_OPEN), Logged(DEAD_LINE, DRIVER_LOADED)),
+        source="NVIDIA/NVSentinel 155, NVIDIA/gpu-operator 1146 and NVIDIA/dcgm-exporter 604",
+        meaning="The driver has the GPU, and NVML does not list it or cannot open it; or the log says that it could not be "
+                "started or fell off the bus.",
+        advice="Look for NVRM in dmesg, and reboot. If it stays so, reseat the card and check its power cables."),
     Rule(
         name="reboot_required", level="failed", action="reboot", source=DCGM, advice="Reboot the node.",
         when=(Reads(nvidia.RECOVERY_ACTION, ASKS, ("node_reboot", "system_reboot")),),
@@ -57,26 +77,35 @@ RULES = (
         advice="End the jobs that use several GPUs. The driver then says whether a reset is needed."),
     Rule(
         name="xid_reset", level="failed", action="reset", source=CATALOGUE, repaired=NOTHING_TO_RECOVER,
-        when=(*_xids(*RESET_XIDS), FATAL_LINK_XID),
+        when=(*_xids(*RESET_XIDS), FATAL_LINK_XID), command=RESET_ONE, code=XID_CODE,
         meaning=f"XID {_listed(RESET_XIDS)}; or, in the kernel's log, one from 144 to 150 that is marked fatal.",
-        advice=f"{RESET} Look the code up in NVIDIA's XID catalogue if it comes back."),
+        advice=f"{RESET} && {common.CLEAR}"),
     Rule(
         name="xid_reboot", level="failed", action="reboot", source=CATALOGUE, repaired=NOTHING_TO_RECOVER,
-        when=_xids(*REBOOT_XIDS), meaning=f"XID {_listed(REBOOT_XIDS)}.",
+        when=_xids(*REBOOT_XIDS), code=XID_CODE, meaning=f"XID {_listed(REBOOT_XIDS)}.",
         advice="Reboot the node. If XID 79 comes back, reseat the card and check its power cables."),
     Rule(
-        name="xid_warning", level="degraded", action="watch", source=CATALOGUE, when=_xids(54, 92),
-        meaning="XID 54, a power cable that is not connected, or 92, a high rate of corrected errors.",
-        advice="For 54, check the card's power cables. For 92, test its memory if it comes back."),
+        name="xid_warning", level="degraded", action="watch", when=_xids(*WARNING_XIDS), code=XID_CODE,
+        source=f"{CATALOGUE}. For 109, NVIDIA/k8s-device-plugin, `health.go`",
+        meaning="XID 54, a power cable that is not connected; 92, a high rate of corrected errors; or 109, a timeout that a "
+                "job can cause.",
+        advice="For 54, check the card's power cables. For 92, test its memory if it comes back. For 109, test the GPU if "
+               "different jobs get it."),
+    Rule(
+        name="memory_unrepairable", level="failed", action="replace", source=f"{DCGM}, and `Software.cpp` of its diagnostic",
+        when=(Reads(nvidia.UNREPAIRABLE, "the driver says that its {label} cannot be repaired", ("dram", "sram")),),
+        meaning="The driver flags unrepairable memory, or the SRAM's errors have passed NVIDIA's threshold.",
+        advice="Replace the GPU. A reset does not mend this."),
     Rule(
         name="row_remap_failed", level="failed", action="replace", source=DCGM,
         when=(Reads(nvidia.REMAP_FAILED, "a bad row of its memory could not be replaced by a spare"),),
         meaning="A bad memory row could not be remapped.", advice="Replace the GPU. A reset does not mend this."),
     Rule(
-        name="repair_pending", level="degraded", action="reset", source=DCGM, advice=RESET,
-        when=(Reads(nvidia.REMAP_PENDING, "a bad row of its memory waits for a reset to be replaced"),
+        name="repair_pending", level="degraded", action="reset", source=DCGM, advice=RESET, command=RESET_ONE,
+        when=(Reads(nvidia.BANK_PENDING, "a bad bank of its memory waits for a reset to be replaced"),
+              Reads(nvidia.REMAP_PENDING, "a bad row of its memory waits for a reset to be replaced"),
               Reads(nvidia.RETIREMENT_PENDING, "a bad page of its memory waits for a reset to be retired")),
-        meaning="A row remap or a page retirement is pending."),
+        meaning="A remap of a row or a bank, or a page retirement, is pending."),
     Rule(
         name="retired_pages", level="failed", action="replace", source=DCGM,
         when=(Reads(m.RETIRED_PAGES, "it has retired {value} pages of its memory", ("retired",), 62),),
@@ -84,9 +113,10 @@ RULES = (
     Rule(
         name="fabric_down", level="failed", action="restart_fabric", wait=30, boot_grace=300,
         when=(Reads(nvidia.FABRIC_STATE, "its NVLink fabric's state is {label}", ("not_started", "in_progress", "failed")),
-              Reads(nvidia.FABRIC_FAULT, "its NVLink fabric reports {label}", ("route_unhealthy",))),
+              Reads(nvidia.FABRIC_FAULT, "its NVLink fabric reports {label}", ("route_unhealthy", "incorrect_configuration"))),
         source=f"{DCGM}. The grace is this project's choice",
-        meaning="The NVLink fabric is not up, or has an unhealthy route. Until 5 minutes after boot the GPU is `unknown`.",
+        meaning="The NVLink fabric is not up, is configured wrongly, or has an unhealthy route. Until 5 minutes after boot "
+                "the GPU is `unknown`.",
         advice="Restart nvidia-fabricmanager, whose version must equal the driver's, and read its log."),
     Rule(
         name="fabric_degraded", level="degraded", action="watch", wait=30, source=f"{DCGM}, which fails the GPU",
@@ -100,7 +130,8 @@ RULES = (
         advice="Reboot the node. Look the code up in the Fabric Manager guide if it comes back."),
     replace(
         common.LINK_DOWN, when=(LinksDown(BRIDGED),),
-        meaning="As for all; and on a GPU that takes no bridges, any link is down beside one that is up."),
+        meaning="As for all; and on a GPU that takes no bridges, any link is down beside one that is up, also on a peer. "
+                "Links that are turned off, or that lead to a GPU in MIG mode, are sound."),
     Rule(
         name="link_errors", level="degraded", action="reset", source=f"{DCGM}, which fails the GPU",
         when=(Gains(m.LINK_ERRORS, "its links had {value} errors within a minute", ("crc", "effective", "c2c_crc"), 6000),
@@ -123,9 +154,9 @@ RULES = (
         meaning="A hardware slowdown or an external power brake, for most of the time.",
         advice="Check the node's power supplies and cables, and the log of its management controller."),
     Rule(
-        name="clock_stuck", level="degraded", action="reset", wait=60, advice=RESET,
+        name="clock_stuck", level="degraded", action="reset", wait=60, advice=RESET, command=RESET_ONE,
         when=(FallsShort(m.CLOCK, "under load its clock is {value} of {limit} MHz, and it gives no reason", ("core",),
-                         limit=m.CLOCK_MAX, share=0.25, unit=1e6,
+                         limit=m.CLOCK_MAX, share=0.25, unit=1e6, unless=m.CLOCK_IDLING,
                          excuses=("power", "thermal", "hardware", "clock_limit", "sync")),),
         source=f"{OWN}: the captured H100 idles at 17% of its highest clock",
         meaning="Busy, and under a quarter of its highest clock with no throttle reason."),

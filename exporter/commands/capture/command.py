@@ -12,12 +12,14 @@ from msgspec.structs import replace
 from exporter.backends import registry
 from exporter.commands.capture.masking import Masker
 from exporter.commands.shared import flags, output
+from exporter.commands.shared.agreement import with_daemons_health
 from exporter.commands.shared.diagnosis import diagnosis
-from exporter.commands.shared.setup import machine
+from exporter.commands.shared.setup import machine, state_keeper
 from exporter.config.schema import Settings, Workloads
 from exporter.daemon.engine import Engine
 from exporter.linux import ids
 from exporter.linux.recording import VERSION, VERSION_FILE, RecordingFiles
+from exporter.model.snapshot import DeviceView, Snapshot
 from exporter.outputs.exposition import render
 from exporter.outputs.prometheus import Exposition
 
@@ -36,8 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
         given.poll, devices=given.devices, workloads=Workloads(kubelet=False, processes=False, slurm=False)
     )
     config = replace(node.config, settings=settings, profile=None)
-    with closing(Engine(config, root, simulated=node.simulated)) as engine:
-        snapshot = engine.once()
+    with closing(Engine(config, root, simulated=node.simulated, state=state_keeper(node))) as engine:
+        snapshot = _without_holders(with_daemons_health(engine.once(), arguments))
     seen = root.seen.copy()
     # A device that is filtered out has had its files read too, so every vendor's rules apply.
     masker = Masker([*registry.installed_facts(), *snapshot.vendors.values()], snapshot, seen.files)
@@ -50,6 +52,14 @@ def run(arguments: argparse.Namespace) -> int:
     output.write(arguments.output, _pack(files, links, set(map(masker.path, seen.folders))))
     output.confirm(arguments.output, f": {len(snapshot.devices)} devices, identifiers masked")
     return 0
+
+
+def _without_holders(snapshot: Snapshot) -> Snapshot:
+    def without(view: DeviceView) -> DeviceView:
+        findings = tuple(replace(finding, hit="") for finding in view.health.findings)
+        return replace(view, health=replace(view.health, findings=findings), accounts={})
+
+    return replace(snapshot, devices=tuple(map(without, snapshot.devices)))
 
 
 def _pack(files: dict[str, bytes], links: dict[str, str], folders: set[str]) -> bytes:

@@ -51,3 +51,9 @@ def own_daemon(flags: dict[str, str]) -> SplitResult | None:
         address = loader.load(flags).settings.web.listen_address
     host, _, port = (address or str(PORT)).strip().rpartition(":")
     return parse(f"{LOOPBACK_OF.get(host, host)}:{port}")
+
+
+def of_health(flags: dict[str, str]) -> SplitResult | None:
+    """The daemon that `health` would ask, unless the flags are about another root."""
+    given = os.environ.get(variable("health.url"))
+    return parse(given) if given and not (flags.get("demo") or "path.rootfs" in flags) else own_daemon(flags)

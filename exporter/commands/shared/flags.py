@@ -6,7 +6,15 @@ import argparse
 
 from exporter.config.flags import FLAGS
 
-FOR_READING = "config.file", "path.rootfs", "poll.timeout", "backends", "backends.disabled", "log.level"
+FOR_READING = (
+    "config.file",
+    "path.rootfs",
+    "state.directory",
+    "poll.timeout",
+    "backends",
+    "backends.disabled",
+    "log.level",
+)
 FOR_SERIES = "metrics.preset", "compat", "compat.counters", "compat.prefix", "work.directory"
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import structlog
 from msgspec.structs import replace
@@ -19,6 +20,11 @@ from exporter.linux import recording
 from exporter.linux.files import Files
 from exporter.util import logs
 from exporter.util.errors import UserError
+
+if TYPE_CHECKING:
+    from exporter.daemon.state.keeper import StateKeeper
+
+SYSTEM_STATE = "/var/lib/accel-exporter"
 
 
 class Machine(NamedTuple):
@@ -56,11 +62,32 @@ def machine(arguments: argparse.Namespace) -> Machine:
     return Machine(root, load(), load, simulated=True)
 
 
+def state_directory(node: Machine, *, for_daemon: bool = False) -> str | None:
+    """A command looks in the system's folder first, since a daemon that runs as a service keeps its state there."""
+    settings = node.config.settings
+    if named := settings.state.directory or os.environ.get("STATE_DIRECTORY", "").partition(":")[0]:
+        return named
+    if node.simulated or settings.path.rootfs != "/":
+        return None
+    if os.geteuid() == 0 or (os.path.lexists(SYSTEM_STATE) and not for_daemon):
+        return SYSTEM_STATE
+    return os.path.join(
+        os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "accel-exporter"
+    )
+
+
+def state_keeper(node: Machine, *, for_daemon: bool = False) -> StateKeeper | None:
+    if (path := state_directory(node, for_daemon=for_daemon)) is None:
+        return None
+    from exporter.daemon.state.keeper import StateKeeper
+
+    return StateKeeper(path, node.root, writes=for_daemon)
+
+
 @contextmanager
-def running(
-    arguments: argparse.Namespace, *, totals_from_zero: bool = False
-) -> Iterator[tuple[Machine, Engine]]:
+def running(arguments: argparse.Namespace, *, daemon: bool = False) -> Iterator[tuple[Machine, Engine]]:
     node = machine(arguments)
-    engine = Engine(node.config, node.root, simulated=node.simulated, totals_from_zero=totals_from_zero)
+    state = state_keeper(node, for_daemon=daemon)
+    engine = Engine(node.config, node.root, simulated=node.simulated, totals_from_zero=daemon, state=state)
     with closing(engine):
         yield node, engine

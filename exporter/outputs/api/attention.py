@@ -20,7 +20,9 @@ def notes(node: Node, root: str) -> list[Note]:
     shared: dict[tuple[str, ...], list[tuple[Device, Note]]] = {}
     for device in node.devices:
         for kind, note in _of_device(device):
-            shared.setdefault((note.level, kind, note.advice), []).append((device, note))
+            shared.setdefault((note.level, kind, note.advice.replace(device.id, "")), []).append(
+                (device, note)
+            )
     found = [*_of_node(node, root), *map(_merged, shared.values())]
     return sorted(found, key=lambda note: urgency(note.level))
 

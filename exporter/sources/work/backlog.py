@@ -21,6 +21,9 @@ class Backlog:
     def __contains__(self, file: MeterFile) -> bool:
         return file in self._waiting
 
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
     def extend(self, files: list[MeterFile]) -> None:
         """Call it at every poll, also with no files: it starts the thread if that is needed."""
         self._waiting.update(files)

@@ -6,6 +6,7 @@ import math
 import os
 from collections import Counter
 
+from exporter.model.state import WorkRecord
 from exporter.sources.work.backlog import Backlog
 from exporter.sources.work.file import MeterFile
 from exporter.sources.work.runs import MAX_RUNS, NO_RUNS, Runs, let_others_run, unpack
@@ -37,6 +38,21 @@ class MeterFolder:
         self._sums: Runs = {}
         self._files_of_run: Counter[str] = Counter()
         self._bytes = 0
+        # The runs of an earlier process, until every file has been read once.
+        self._recalled: dict[str, WorkRecord] = {}
+
+    def recall(self, runs: dict[str, WorkRecord]) -> None:
+        """Call it before the first `refresh`."""
+        self._recalled = runs
+
+    @property
+    def records(self) -> dict[str, WorkRecord]:
+        """The runs whose totals a new process could not work out from the files alone."""
+        return self._recalled or {
+            run: WorkRecord(totals, dict(self._sums[run]), self._files_of_run[run])
+            for run, totals in self.totals.items()
+            if self._files_of_run[run] > 1 or totals != self._sums[run]
+        }
 
     def refresh(self, *, whole: bool = False) -> tuple[dict[str, str], int]:
         """Returns what is wrong, by path, and how many more files were not looked at.
@@ -56,6 +72,7 @@ class MeterFolder:
         for name in sorted(names - self._files.keys()):
             self._files[name] = MeterFile(os.path.join(self._path, name))
         self._read_changed(math.inf if whole else BYTES_PER_POLL)
+        all_read = not self._backlog
         for name, file in self._files.items():
             if file in self._backlog:
                 continue
@@ -66,7 +83,11 @@ class MeterFolder:
             self._counted[name] = file.packed
             if file.error:
                 errors[file.path] = file.error
+        for run, record in self._recalled.items():
+            self.totals, before[run] = self.totals | {run: record.totals}, (record.sums, record.files)
         self.totals = {run: self._total(run, *before.get(run, ({}, 0))) for run in self._sums}
+        if all_read:
+            self._recalled = {}
         return errors, passed_over
 
     def _read_changed(self, budget: float) -> None:

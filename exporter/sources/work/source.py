@@ -31,8 +31,14 @@ class WorkSource:
         self._folder = MeterFolder(path)
         self._totals: Runs = {}
         self._values: Values = {}
+        self._begun = False
 
-    def read(self, snapshot: Snapshot, settings: Settings) -> Result:
+    def read(self, snapshot: Snapshot, settings: Settings) -> Result | None:
+        if not self._begun:
+            if snapshot.awaits_state:
+                return None
+            self._folder.recall((snapshot.recalled and snapshot.recalled.work) or {})
+            self._begun = True
         errors, passed_over = self._folder.refresh(whole=snapshot.single_look)
         for path, error in islice(errors.items(), MAX_NAMED):
             report(path, error)
@@ -43,7 +49,8 @@ class WorkSource:
         if self._folder.totals != self._totals:
             self._totals = self._folder.totals
             self._values = known(*_readings(self._totals))
-        return Result(node=self._values | known(m.WORK_FILE_ERRORS(len(errors) + passed_over)))
+        node = self._values | known(m.WORK_FILE_ERRORS(len(errors) + passed_over))
+        return Result(node=node, work=self._folder.records)
 
 
 def _readings(runs: Runs) -> Iterator[Reading]:

@@ -5,22 +5,28 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from datetime import datetime
+from typing import cast
 
 from msgspec.structs import replace
 
 from exporter.config.loader import Config
 from exporter.config.schema import HealthSettings
 from exporter.model import common_rules as common
-from exporter.model.device import NODE, DeviceKey, State
-from exporter.model.health import HEALTHY, Finding, Health, LogLine, combined, moment
+from exporter.model.device import NODE, Device, DeviceKey, State
+from exporter.model.health import HEALTHY, Finding, Health, Level, LogLine, combined, moment
+from exporter.model.names import DeviceNames
 from exporter.model.rules import Logged, Rule
 from exporter.model.snapshot import DeviceView, Snapshot
+from exporter.model.state import NODE_NAME, HealthRecord, Remembered, is_named
 from exporter.model.vendor import Vendor
 from exporter.stages.health.checks import Observation
-from exporter.stages.health.watch import DeviceRules, RuleState
+from exporter.stages.health.device import DeviceRules, level_of
+from exporter.stages.health.repeats import FaultHistory
+from exporter.stages.inventory import MISSING
 
 # The exporter leaves these alone on purpose, so they do not make the node `unknown`.
 LEFT_ALONE = {State.SUSPENDED: "it is suspended", State.PASSTHROUGH: "a virtual machine has it"}
+_WHOLE_DEVICE = re.compile(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]|GPU-[0-9a-f-]{36}")
 _NODE = DeviceView(NODE, "", State.OK, {})
 
 
@@ -32,8 +38,14 @@ class HealthStage:
     name = "health"
 
     def __init__(self) -> None:
-        self._watches: dict[DeviceKey, tuple[str, DeviceRules]] = {}
-        self._node_watches: dict[str, DeviceRules] = {}
+        self._devices: dict[DeviceKey, DeviceRules] = {}
+        # The rules about no one device, by vendor. Their key has no id.
+        self._node: dict[DeviceKey, DeviceRules] = {}
+        self._recalled: Remembered | None = None
+        # The records of devices that have not been listed since the start, and requests to clear that may be for them.
+        self._dormant: dict[DeviceKey, HealthRecord] = {}
+        self._cleared: dict[str, float] = {}
+        self._history = FaultHistory()
         self._log: tuple[LogLine, ...] = ()
         self._missing_since: datetime | None = None
 
@@ -42,20 +54,13 @@ class HealthStage:
         # A log that cannot be read just now has not lost its lines.
         self._log = (snapshot.log or self._log) if settings.kernel_log else ()
         snapshot = replace(snapshot, log=self._log)
-        known, self._watches = self._watches, {}
-        views = []
-        for view in snapshot.devices:
-            device = view.device
-            model, watches = known.get(device.key) or (None, DeviceRules(()))
-            if model != device.model:
-                kept = {watch.rule.name: watch for watch in watches.all}
-                watches = DeviceRules(
-                    kept.get(rule.name) or RuleState(rule)
-                    for rule in rules_of(snapshot.vendors[device.vendor])
-                    if re.search(rule.models, device.model, re.IGNORECASE)
-                )
-            self._watches[device.key] = device.model, watches
-            views.append(replace(view, health=_judge(Observation(view, snapshot), watches, settings)))
+        if snapshot.recalled is not self._recalled and (recalled := snapshot.recalled):
+            self._recalled, self._history.faults = recalled, self._history.faults | (recalled.faults or {})
+            self._dormant = {(record.vendor, record.id): record for record in recalled.health or ()}
+        self._cleared |= snapshot.cleared
+        views = [
+            self._judge(view, self._rules_of(view, snapshot), snapshot, settings) for view in snapshot.devices
+        ]
         names = {spec.name for spec in config.backends}
         backends = [source for source in snapshot.sources if source.name in names]
         incomplete = next(
@@ -64,23 +69,125 @@ class HealthStage:
         incomplete = "some devices have yet to answer" if snapshot.pending else incomplete
         unread = any(problem.unread for source in backends for problem in source.problems)
         snapshot = replace(snapshot, devices=tuple(views), complete=not (incomplete or unread))
-        return replace(snapshot, health=self._judge_node(snapshot, settings, incomplete))
+        health = self._judge_node(snapshot, config, incomplete)
+        return replace(snapshot, health=health).remembering(
+            health=self._records(snapshot), faults=self._history.faults
+        )
 
-    def _judge_node(self, snapshot: Snapshot, settings: HealthSettings, incomplete: str) -> Health:
+    def _rules_of(self, view: DeviceView, snapshot: Snapshot) -> DeviceRules:
+        device = view.device
+        rules = self._devices.get(device.key)
+        if rules is None or rules.device is not device:
+            known = rules if rules and not _replaced(rules.device.serial, device.serial) else None
+            rules = self._devices[device.key] = known or DeviceRules(device)
+            if not known or rules.device.model != device.model:
+                every = rules_of(snapshot.vendors.get(device.vendor) or Vendor(name=device.vendor))
+                rules.follow(rule for rule in every if re.search(rule.models, device.model, re.IGNORECASE))
+            rules.device = (
+                device if device.serial or not known else replace(device, serial=rules.device.serial)
+            )
+        return rules
+
+    def _judge(
+        self, view: DeviceView, rules: DeviceRules, snapshot: Snapshot, settings: HealthSettings
+    ) -> DeviceView:
+        device, resets = rules.device, rules.resets
+        if (record := self._dormant.pop(device.key, None)) and not _replaced(record.serial, device.serial):
+            rules.recall(record, snapshot)
+        for name, at in self._cleared.items():
+            if is_named(name, *device.names) if device.id else is_named(name, NODE_NAME):
+                rules.clear(at)
+        active = rules.update(Observation(view, snapshot), settings)
+        if rules.resets != resets:
+            self._history.was_reset(device)
+        findings, unknown_reason, undecided = [], snapshot.doubt, ""
+        for watch in active:
+            if (level := level_of(watch.rule, settings)) == "off":
+                continue
+            if watch.evidence:
+                finding = watch.finding(cast(Level, level), device.id)
+                # A card that is missing at each boot has not failed anew.
+                begins = watch.begins and MISSING not in view.problems
+                findings.append(self._history.judge(device, watch.rule, finding, begins=begins))
+            unknown_reason = watch.unknown_reason or unknown_reason
+            undecided = level if watch.waiting and undecided != "failed" else undecided
+        if view.state is not State.OK:
+            unknown_reason = LEFT_ALONE.get(view.state) or view.why
+        health = combined(findings, unknown_reason) if findings or unknown_reason else HEALTHY
+        return replace(view, health=health, undecided=undecided)
+
+    def _judge_node(self, snapshot: Snapshot, config: Config, incomplete: str) -> Health:
+        settings = config.settings.health
         findings: list[Finding] = []
-        for name, vendor in snapshot.vendors.items() if settings.kernel_log else ():
-            if name not in self._node_watches:
-                logged = (rule for rule in vendor.rules if any(isinstance(c, Logged) for c in rule.when))
-                self._node_watches[name] = DeviceRules(map(RuleState, logged))
-            findings += _judge(Observation(_NODE, snapshot), self._node_watches[name], settings).findings
+        for name, vendor in snapshot.vendors.items():
+            key = name, ""
+            if key not in self._node and (settings.kernel_log or key in self._dormant):
+                self._node[key] = DeviceRules(Device(vendor=name, id=""))
+                self._node[key].follow(
+                    rule for rule in vendor.rules if any(isinstance(c, Logged) for c in rule.when)
+                )
+            if key in self._node:
+                findings += self._judge(_NODE, self._node[key], snapshot, settings).health.findings
         level = settings.findings.get(common.MISSING.name, common.MISSING.level)
-        if level != "off" and (gap := missing(snapshot, settings.expect)):
+        gap = missing(snapshot, settings.expect) or (
+            None if config.settings.devices.is_set else _not_there(snapshot)
+        )
+        if level != "off" and gap:
             self._missing_since = self._missing_since or gap.since
             findings.append(replace(gap, level=level, since=self._missing_since))
         else:
             self._missing_since = None
-        unknown_reason = incomplete or next(_reasons_for_unknown(snapshot), "")
+        unknown_reason = incomplete or snapshot.doubt or next(_reasons_for_unknown(snapshot), "")
         return combined(findings, unknown_reason, (view.health.level for view in snapshot.devices))
+
+    def _records(self, snapshot: Snapshot) -> tuple[HealthRecord, ...]:
+        """Drops what is of devices that are neither there nor remembered."""
+        if not snapshot.pending:
+            self._cleared = {}
+        if snapshot.complete and (self._dormant or len(self._devices) > len(snapshot.devices)):
+            kept = {(one.vendor, one.id) for one in snapshot.remember.devices or ()}
+            kept |= {view.device.key for view in snapshot.devices}
+            self._devices = {key: rules for key, rules in self._devices.items() if key in kept}
+            self._dormant = {
+                key: record for key, record in self._dormant.items() if key in kept or not key[1]
+            }
+        return *self._dormant.values(), *(
+            rules.record() for rules in (*self._devices.values(), *self._node.values())
+        )
+
+
+def _replaced(serial: str, now: str) -> bool:
+    return bool(serial and now) and serial != now
+
+
+def _not_there(snapshot: Snapshot) -> Finding | None:
+    """A device that the kubelet offers by its address or UUID, and that is not listed."""
+    if not (snapshot.offered and snapshot.complete) or any(v.state is not State.OK for v in snapshot.devices):
+        return None
+    names = DeviceNames(snapshot)
+    for claim in snapshot.offered:
+        ours = any(
+            v.resources and re.fullmatch(v.resources, claim.resource) for v in snapshot.vendors.values()
+        )
+        if ours and _WHOLE_DEVICE.fullmatch(claim.names[-1]) and not names.place_of(claim):
+            return _gap(
+                f"the kubelet offers {claim.resource} {claim.names[-1]}, which is not there", snapshot
+            )
+    return None
+
+
+def _gap(evidence: str, snapshot: Snapshot) -> Finding:
+    rule = common.MISSING
+    return Finding(
+        rule.name,
+        rule.level,
+        rule.action,
+        evidence,
+        rule.advice,
+        moment(snapshot.wall_clock),
+        "",
+        rule.command,
+    )
 
 
 def missing(snapshot: Snapshot, expect: int | Mapping[str, int] | None) -> Finding | None:
@@ -91,11 +198,8 @@ def missing(snapshot: Snapshot, expect: int | Mapping[str, int] | None) -> Findi
     for vendor, expected in expect.items() if isinstance(expect, Mapping) else [("", expect)]:
         count = found.count(vendor.lower()) if vendor else len(found)
         if count < expected:
-            rule, kind = common.MISSING, f"{vendor} devices".lstrip()
-            evidence = f"{count} of the expected {expected} {kind} are there with a driver"
-            return Finding(
-                rule.name, rule.level, rule.action, evidence, rule.advice, moment(snapshot.wall_clock)
-            )
+            kind = f"{vendor} devices".lstrip()
+            return _gap(f"{count} of the expected {expected} {kind} are there with a driver", snapshot)
     return None
 
 
@@ -105,17 +209,3 @@ def _reasons_for_unknown(snapshot: Snapshot) -> Iterator[str]:
     for view in snapshot.devices:
         if view.health.level == "unknown" and view.state not in LEFT_ALONE:
             yield f"{view.device.id}: {view.health.unknown_reason}"
-
-
-def _judge(observation: Observation, watches: DeviceRules, settings: HealthSettings) -> Health:
-    findings, unknown_reason, view = [], "", observation.view
-    for watch in watches.update(observation, settings.remember):
-        if watch.evidence or watch.unknown_reason:
-            level = settings.findings.get(watch.rule.name, watch.rule.level)
-            if level != "off" and watch.evidence:
-                findings.append(watch.finding(level))
-            elif level != "off":
-                unknown_reason = watch.unknown_reason
-    if view.state is not State.OK:
-        unknown_reason = LEFT_ALONE.get(view.state) or view.why
-    return combined(findings, unknown_reason) if findings or unknown_reason else HEALTHY

@@ -12,7 +12,8 @@ from msgspec import Struct
 
 from exporter.model import catalogue as m
 from exporter.model import rules
-from exporter.model.device import NODE
+from exporter.model.device import NODE, Device, State
+from exporter.model.health import LogLine
 from exporter.model.metric import Metric, Series
 from exporter.model.snapshot import DeviceView, Snapshot
 
@@ -21,6 +22,8 @@ BUSY = 0.5
 MAX_PCIE_BITS = 16 * 64e9
 _UTILIZATION, _TRANSFER = m.UTILIZATION.series(), m.CEILING_USED.series("transfer")
 _POWER, _POWER_LIMIT = m.POWER.series(), m.POWER_LIMIT.series()
+_LINKS_OFF = m.LINKS_OFF.series()
+_UNREAD = State.ERROR, State.DENIED, State.NO_DRIVER
 _LANES, _RATE = m.PCIE_MAX_WIDTH.series(), m.PCIE_MAX_SPEED.series()
 
 
@@ -32,8 +35,11 @@ class PastEvent(NamedTuple):
 
 
 class Observation(Struct, gc=False):
+    """`holders` are those who held the device at this poll or the one before."""
+
     view: DeviceView
     snapshot: Snapshot
+    holders: str = ""
 
 
 # The evidence of a fault; `False` if there is none; `None` if the readings do not show which.
@@ -49,11 +55,15 @@ def series_read(condition: rules.Condition) -> list[Series] | None:
     """The values on which a condition can begin to hold. `None` for one that must be checked at every poll."""
     if isinstance(condition, rules.Reads | rules.Gains):
         return _series(condition.metric, condition.labels)
-    return None if isinstance(condition, rules.FallsShort | rules.LinksDown) else []
+    return None if isinstance(condition, rules.FallsShort | rules.LinksDown | rules.Exceeds) else []
 
 
 def _series(metric: Metric, labels: tuple[str, ...]) -> list[Series]:
     return [metric.series(label) for label in labels] or [metric.series()]
+
+
+def _key(series: Series) -> str:
+    return " ".join((series.metric.name, *series.labels))
 
 
 def _say(template: str, series: Series, value: float, limit: float = 0) -> str:
@@ -64,9 +74,37 @@ def _say(template: str, series: Series, value: float, limit: float = 0) -> str:
 def _in_state(condition: rules.InState) -> Check:
     def check(observation: Observation) -> CheckResult:
         view = observation.view
-        if view.state.value != condition.state:
-            return False
-        return view.why if re.search(condition.saying, view.why) else False
+        if view.state.value == condition.state and re.search(condition.saying, view.why):
+            return view.why
+        # A device that cannot be read for another reason has not been seen to be mended.
+        return None if view.state in _UNREAD else False
+
+    return check
+
+
+def _lost_driver(_: rules.LostDriver) -> Check:
+    def check(observation: Observation) -> CheckResult:
+        view = observation.view
+        # With its driver bound, it is the exporter that lacks the vendor's library.
+        unbound = view.state is State.NO_DRIVER and (not view.device.driver or "bound to" in view.why)
+        return f"it has worked in this machine, and now {view.why}" if unbound and view.has_worked else False
+
+    return check
+
+
+def _exceeds(condition: rules.Exceeds) -> Check:
+    pairs = [(condition.metric.series(label), condition.limit.series(label)) for label in condition.labels]
+    excuses = [m.THROTTLED.series(reason) for reason in condition.excuses]
+
+    def check(observation: Observation) -> CheckResult:
+        get = observation.view.values.get
+        outcome: CheckResult = None
+        for series, limit_series in pairs:
+            if (limit := get(limit_series)) and (value := get(series)) is not None:
+                if value > limit and not any(map(get, excuses)):
+                    return _say(condition.says, series, round(value), limit)
+                outcome = False
+        return outcome
 
     return check
 
@@ -91,8 +129,8 @@ def _reads(condition: rules.Reads) -> Check:
     return check
 
 
-class _Gains:
-    __slots__ = ("_condition", "_event", "_gains", "_last", "_wanted")
+class GainCheck:
+    __slots__ = ("_condition", "_event", "_gains", "_last", "_loaded_since", "_wanted")
 
     def __init__(self, condition: rules.Gains) -> None:
         self._condition = condition
@@ -102,6 +140,19 @@ class _Gains:
         # The time and size of each gain in the window.
         self._gains: deque[tuple[float, float]] | None = None
         self._event: PastEvent | None = None
+        self._loaded_since = math.inf
+
+    @property
+    def counts(self) -> dict[str, float]:
+        """For the next process, which then sees what was gained in between. Accumulated counters start again with it."""
+        if self._condition.above is not None or self._condition.metric.accumulated:
+            return {}
+        return {_key(series): value for series, (value, _) in self._last.items()}
+
+    def recall(self, counts: dict[str, float], now: float) -> None:
+        for series in self._wanted:
+            if (value := counts.get(_key(series))) is not None:
+                self._last[series] = value, now
 
     def __call__(self, observation: Observation) -> CheckResult:
         condition, values, now = self._condition, observation.view.values, observation.snapshot.at
@@ -115,13 +166,17 @@ class _Gains:
             return self._event or False
         while self._gains and self._gains[0][0] <= now - rules.WINDOW_SECONDS:
             self._gains.popleft()
+        # Errors come with work, so a rate that has fallen on an idle device shows no repair.
+        loaded = bool(values) and values.get(_UTILIZATION, 1) >= BUSY
+        self._loaded_since = min(self._loaded_since, now) if loaded else math.inf
+        sound: CheckResult = False if now - self._loaded_since >= rules.WINDOW_SECONDS else None
         if not self._gains:
-            return False
+            return sound
         allowed, total = condition.above, sum(gain for _, gain in self._gains)
         if condition.per_pcie_bit:
             bits = values.get(_LANES, 0) * values.get(_RATE, 0) or MAX_PCIE_BITS
             allowed = math.ceil(allowed * bits * rules.WINDOW_SECONDS)
-        return _say(condition.says, self._wanted[0], round(total)) if total > allowed else False
+        return _say(condition.says, self._wanted[0], round(total)) if total > allowed else sound
 
     def _note(self, series: Series, gain: float, seconds: float, observation: Observation) -> None:
         if self._condition.above is None:
@@ -149,26 +204,39 @@ def _logged(condition: rules.Logged) -> Check:
     def check(observation: Observation) -> CheckResult:
         device, latest = observation.view.device, None
         for line in observation.snapshot.log:
-            own = device.pci_address.startswith(line.address) if line.address else device == NODE
-            if line.pattern == condition.pattern and own:
+            if line.pattern == condition.pattern and _is_about(line, device):
                 latest = PastEvent(f"the kernel logged: {line.text}", line.at)
-            elif line.pattern == condition.until and (own or not line.address):
-                latest = None
         return latest or False
 
     return check
+
+
+def mended_at(patterns: set[str], observation: Observation) -> float:
+    """The time of the latest line that ends an event."""
+    device = observation.view.device
+    lines = (line for line in observation.snapshot.log if line.pattern in patterns)
+    return max((line.at for line in lines if _is_about(line, device) or not line.address), default=-math.inf)
+
+
+def _is_about(line: LogLine, device: Device) -> bool:
+    return device.pci_address.startswith(line.address) if line.address else device == NODE
 
 
 def _falls_short(condition: rules.FallsShort) -> Check:
     (series,) = _series(condition.metric, condition.labels)
     limit_series = condition.limit and condition.limit.series(*condition.labels)
     excuses = [m.THROTTLED.series(reason) for reason in condition.excuses]
+    excuses += [condition.unless.series()] if condition.unless else []
+    by_peers = condition.by_peers_while and condition.by_peers_while.series()
 
     def check(observation: Observation) -> CheckResult:
         get = observation.view.values.get
         value, limit = get(series), get(limit_series) if limit_series else condition.fixed_limit
         if not (value and limit):
             return None
+        if by_peers and limit_series and get(by_peers):
+            limits = sorted(filter(None, (peer.values.get(limit_series) for peer in peers(observation))))
+            limit = max(limit, limits[(len(limits) - 1) // 2] if limits else 0)
         if value >= limit * condition.share:
             return False
         power = get(_POWER)
@@ -183,12 +251,22 @@ def _falls_short(condition: rules.FallsShort) -> Check:
     return check
 
 
-class _LinksDown:
-    __slots__ = ("_known", "_optional", "_searched", "_were_up")
+def peers(observation: Observation) -> list[DeviceView]:
+    """The other devices of the same model."""
+    device = observation.view.device
+    return [
+        v
+        for v in observation.snapshot.devices
+        if v.device.model == device.model and v.device.key != device.key
+    ]
+
+
+class LinkCheck:
+    __slots__ = ("_known", "_optional", "_searched", "were_up")
 
     def __init__(self, condition: rules.LinksDown) -> None:
         self._optional = condition.optional
-        self._were_up: set[Series] = set()
+        self.were_up: set[Series] = set()
         self._known: list[Series] = []
         self._searched = 0, 0.0
 
@@ -197,31 +275,48 @@ class _LinksDown:
         # Searching every value at every poll would cost more than all the other rules.
         if (searched := (len(values), observation.snapshot.at // rules.WINDOW_SECONDS)) != self._searched:
             self._searched, self._known = searched, [s for s in values if s.metric is m.LINK_UP]
-        if self._known and self._were_up.issuperset(self._known) and all(map(values.get, self._known)):
+        if self._known and self.were_up.issuperset(self._known) and all(map(values.get, self._known)):
             return False
         up = [series for series in self._known if values.get(series)]
-        self._were_up.update(up)
+        self.were_up.update(up)
         down = [series for series in self._known if values.get(series) == 0]
         if not down:
-            return False if up else None
-        alike = (other for other in observation.snapshot.devices if other.device.model == view.device.model)
+            return False if up or values.get(_LINKS_OFF) else None
+        others = peers(observation)
         needed = not re.search(self._optional, view.device.model, re.IGNORECASE)
+        if _lead_to_a_peer_that_is_off(len(down), len(up), others, bridged=not needed):
+            return False
         # A link to the CPU says nothing of the links to other devices, which a guest may not be given.
-        kinds = {series.labels[0].rstrip("0123456789") for series in up}
-        if up and (needed or any(sum(other.family(m.LINK_UP).values()) > len(up) for other in alike)):
-            faulty = [s for s in down if s in self._were_up or s.labels[0].rstrip("0123456789") in kinds]
-        else:
-            faulty = [series for series in down if series in self._were_up]
-        names = ", ".join(series.labels[0] for series in faulty)
-        return f"of its {len(up) + len(down)} links, these are down: {names}" if faulty else False
+        kinds = {_kind(series.labels) for series in up}
+        if needed:
+            kinds |= {_kind(link) for other in others for link, on in other.family(m.LINK_UP).items() if on}
+        elif not any(sum(other.family(m.LINK_UP).values()) > len(up) for other in others):
+            kinds = set()
+        names = ", ".join(s.labels[0] for s in down if s in self.were_up or _kind(s.labels) in kinds)
+        return f"of its {len(up) + len(down)} links, these are down: {names}" if names else False
+
+
+def _kind(link: tuple[str, ...]) -> str:
+    return link[0].rstrip("0123456789")
+
+
+def _lead_to_a_peer_that_is_off(down: int, up: int, others: list[DeviceView], *, bridged: bool) -> bool:
+    """A bridge leads to one peer. On a board without a switch, each device has an equal share of links to each peer."""
+    off = sum(bool(other.values.get(_LINKS_OFF)) for other in others)
+    if not off or bridged:
+        return bool(off)
+    links = (other.family(m.LINK_UP).values() for other in others if not other.values.get(_LINKS_OFF))
+    return down <= math.ceil((down + up) * off / len(others)) and not any(all(own) for own in links if own)
 
 
 _MAKERS: dict[type, Callable[[Any], Check]] = {
     rules.InState: _in_state,
     rules.Reads: _reads,
-    rules.Gains: _Gains,
+    rules.Gains: GainCheck,
+    rules.LostDriver: _lost_driver,
+    rules.Exceeds: _exceeds,
     rules.Occurs: _occurs,
     rules.Logged: _logged,
     rules.FallsShort: _falls_short,
-    rules.LinksDown: _LinksDown,
+    rules.LinksDown: LinkCheck,
 }

@@ -20,6 +20,7 @@ def field(number, value):
 
 def list_and_watch(request, context):
     yield b"".join(field(1, field(1, card.name) + field(2, "Healthy")) for card in CARDS.glob("0000:*"))
+    print("offered", flush=True)
     threading.Event().wait()
 
 

@@ -60,9 +60,7 @@ def test_a_line_from_before_the_start_counts_until_the_driver_is_loaded_again(
     assert after(5) == {}
 
 
-def test_an_earlier_xid_has_its_own_time_and_is_over_when_old_or_when_the_driver_needs_nothing(
-    gpus, kmsg, logged
-):
+def test_an_earlier_xid_has_its_own_time_and_is_over_only_when_the_driver_needs_nothing(gpus, kmsg, logged):
     gpus.add()
     kmsg(f"{XID}48, DBE\x1b[2J", ago=600)
     after = logged()
@@ -70,7 +68,7 @@ def test_an_earlier_xid_has_its_own_time_and_is_over_when_old_or_when_the_driver
     (finding,) = after.poll.snapshot.devices[0].health.findings
     assert finding.since.timestamp() == pytest.approx(time.time() - 600, abs=30)
     assert finding.evidence == f"the kernel logged: {XID}48, DBE\\x1b[2J"
-    assert logged(remember="9m")() == {}
+    assert logged(remember="9m")() == {"xid_reset": "failed"}
     gpus.set(0, field230=0)
     assert logged()() == {}
 
@@ -130,3 +128,43 @@ def test_the_evidence_names_no_process(gpus, kmsg, logged):
     after()
     (finding,) = after.poll.snapshot.devices[0].health.findings
     assert finding.evidence == f"the kernel logged: {XID}119, Timeout after 6s"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "NVRM: GPU 0000:da:00.0: RmInitAdapter failed! (0x62:0x40:2015)",
+        "NVRM: GPU 0000:da:00.0: GPU has fallen off the bus.",
+        r"NVRM: The NVIDIA GPU 0000:da:00.0\x0aNVRM: (PCI ID: 10de:26b5) installed in this system has\x0a"
+        "NVRM: fallen off the bus and is not responding to commands.",
+    ],
+)
+def test_a_gpu_that_the_driver_could_not_start_has_failed_until_it_is_read(gpus, kmsg, logged, line):
+    gpus.add(fault="!4")
+    kmsg(line, ago=600)
+    after = logged()
+    assert after() == {"driver_failed": "failed"}
+    gpus.set(0, fault=None)
+    assert after(130) == {}
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "after_reset"),
+    [
+        (f"{AMD}uncorrectable hardware error(ERREVENT_ATHUB_INTERRUPT) detected!", "fatal_error", False),
+        (
+            f"amdgpu {A}: {{1}}uncorrectable hardware error(ERREVENT_ATHUB_INTERRUPT) detected!",
+            "fatal_error",
+            False,
+        ),
+        (f"{AMD}device lost from bus!", "fatal_error", False),
+        (f"{AMD}Saved bad pages 130 reaches threshold value 128", "retired_pages", True),
+    ],
+)
+def test_amdgpus_fatal_lines(root, kmsg, logged, line, name, after_reset):
+    amd_card(root)
+    after = logged(remember="1m")
+    kmsg(line, f"{AMD}GPU reset begin!")
+    assert after(5) == after(120) == {name: "failed"}
+    kmsg(f"{AMD}GPU reset(1) succeeded!")
+    assert (name in after(5)) == after_reset

@@ -7,8 +7,10 @@ from collections import Counter
 import pytest
 
 from exporter.config import loader
+from exporter.demo import tree
 from tests.support import nvml
 from tests.support.nvml import NVLINK
+from tests.support.trees import put_behind
 
 FABRIC = {"fabric_state": 3, "fabric_status": 0, "fabric_health": 0b10101010}
 SOUND = (
@@ -16,6 +18,7 @@ SOUND = (
     | NVLINK
     | FABRIC
     | {"field29": 0, "field30": 0, "field31": 0, "field230": 0, "max_clock1": 1980}
+    | {"field307": 0, "unrepairable": 0, "sram_exceeded": 0}
 )
 # What the driver shows, the finding, its level, and the seconds after which it must be in force.
 STANDING = [
@@ -23,6 +26,11 @@ STANDING = [
     ({"field144": 1}, "repair_pending", "degraded", 0),
     ({"field31": 1}, "repair_pending", "degraded", 0),
     ({"field29": 60, "field30": 3}, "retired_pages", "failed", 0),
+    ({"field307": 1}, "repair_pending", "degraded", 0),
+    ({"unrepairable": 1}, "memory_unrepairable", "failed", 0),
+    ({"sram_exceeded": 1}, "memory_unrepairable", "failed", 0),
+    ({"fabric_health": 0x4AA}, "fabric_down", "failed", 30),
+    ({"field165": 0}, "link_down", "failed", 30),
     ({"field4": 2}, "uncorrected_ecc", "failed", 0),
     ({"field230": 1}, "reset_required", "failed", 0),
     ({"field230": 4}, "reset_required", "failed", 0),
@@ -50,6 +58,7 @@ def test_a_fault_that_the_driver_shows_is_found_by_a_new_exporter_and_ends_with_
     after = watch()
     if wait:
         assert after() == after(wait - 10) == {}
+        assert after.poll().by("device", "accel_device_health", level="unknown") == {sick: 1}
     assert after(10 if wait else 0) == {name: level}
     metrics = after.poll()
     assert metrics.labels("accel_device_health", device=sick)["level"] == level
@@ -78,6 +87,9 @@ HEALTHY = {
         "field162": 4,
         "field94": 900,
     },
+    "with idleness as the reason for its clock": {"reasons": 0x1, "clock1": 345},
+    "with a link that an administrator turned off": {"field165/1": 0, "field310/1": 3},
+    "with a fabric that is configured rightly": {"fabric_health": 0x1AA},
     "without NVLink bridges": {"name": "NVIDIA A100 80GB PCIe", "field165": 0},
     "with some of its bridges": {"name": "NVIDIA H100 NVL", "field165/1": 0},
     "in a guest that has C2C and no NVLinks": {"field165": 0, "field170": 1, "field171": 1},
@@ -143,21 +155,26 @@ def test_errors_count_by_their_rate(gpus, watch, field, sound, sick, name):
         ({"architecture": 10, "field214": 7}, "field214", {"link_recovery_failed": "failed"}),
     ],
 )
-def test_one_new_fault_of_a_link_is_remembered_for_a_time(gpus, watch, keys, field, found):
+def test_one_new_fault_of_a_link_is_remembered_for_a_time_unless_it_fails_the_gpu(
+    gpus, watch, keys, field, found
+):
     gpus.add(SOUND | keys)
     after = watch(health={"remember": "2m"})
     assert after() == {}
     gpus.set(0, **{field: 8})
     assert after(15) == after(90) == found
-    assert after(35) == {}
+    assert after(35) == {name: level for name, level in found.items() if level == "failed"}
 
 
 def test_each_xid_is_judged_as_nvidias_catalogue_says(gpus, watch):
-    expected = dict.fromkeys((46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143), "xid_reset")
+    expected = dict.fromkeys((46, 48, 62, 64, 74, 95, 110, 119, 120, 136, 140, 143), "xid_reset")
     expected |= dict.fromkeys((155, 156, 158), "xid_reset") | dict.fromkeys((79, 151), "xid_reboot")
-    expected |= dict.fromkeys((54, 92), "xid_warning")
+    expected |= dict.fromkeys((54, 92, 109), "xid_warning")
     gpus.add()
-    after, found = watch(health={"remember": "4s"}), {}
+    after, found = (
+        watch(health={"remember": "4s", "findings": dict.fromkeys(("xid_reset", "xid_reboot"), "degraded")}),
+        {},
+    )
     after()
     for number, code in enumerate(range(1, 173)):
         gpus.set(0, **{f"xid{number}": code})
@@ -166,16 +183,14 @@ def test_each_xid_is_judged_as_nvidias_catalogue_says(gpus, watch):
     assert found == expected
 
 
-@pytest.mark.parametrize("ending", ["time", "energy restarts", "lost and back", "recovery action"])
+@pytest.mark.parametrize("ending", ["energy restarts", "lost and back", "recovery action"])
 def test_an_xid_outlasts_a_flood_of_harmless_ones_and_has_its_ways_to_end(gpus, watch, ending):
     gpus.add(SOUND, field83=10**9)
     after = watch(health={"remember": "5m"})
     after()
     gpus.set(0, xid0=48, **{f"xid{n}": 13 for n in range(1, 400)})
-    assert after(5) == after(60) == {"xid_reset": "failed"}
-    if ending == "time":
-        assert after(240) == {}
-    elif ending == "energy restarts":
+    assert after(5) == after(400) == {"xid_reset": "failed"}
+    if ending == "energy restarts":
         gpus.set(0, field83=1000)
         assert after(5) == {"xid_reset": "failed"}
         gpus.set(0, field83=2000)
@@ -257,3 +272,59 @@ def test_an_energy_counter_that_reads_zero_for_a_while_is_no_reset_and_no_energy
         gpus.set(0, field83=millijoules)
         assert after(5) == {"xid_reset": "failed"}
     assert after.poll()("accel_energy_joules_total") == 10**9 + 2000
+
+
+@pytest.mark.parametrize("model", ["NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe"])
+def test_the_neighbours_of_a_gpu_in_mig_mode_are_healthy(gpus, watch, model):
+    for _ in range(4):
+        gpus.add(SOUND, name=model, field91=12)
+    after = watch()
+    after()
+    gpus.set(0, mig=1, field165=0)
+    for gpu in (1, 2, 3):
+        gpus.set(gpu, **{f"field165/{link}": 0 for link in range(4)})
+    assert after(70) == {}
+    if "SXM" in model:
+        gpus.set(1, **{"field165/7": 0})
+        assert after(70) == {"link_down": "failed"}
+        assert list(after.poll().by("device", "accel_device_finding")) == [gpus.addresses[1]]
+
+
+def test_behind_a_switch_a_gpu_in_mig_mode_excuses_no_link(gpus, watch):
+    for keys in ({"mig": 1}, {"field165/3": 0}, {}, {}):
+        gpus.add(SOUND, field91=12, **keys)
+    assert watch()(40) == {"link_down": "failed"}
+
+
+@pytest.mark.parametrize("how", ["unlisted", "unknown error"])
+def test_a_gpu_that_was_dead_from_the_start_has_failed_also_if_it_is_named_in_include(gpus, watch, how):
+    gpus.add(SOUND)
+    dead = gpus.add(SOUND)
+    gpus.add(SOUND, driver="vfio-pci")
+    gpus.set(1, **{"bus": "00000000:11:00.0"} if how == "unlisted" else {"fault": "!999"})
+    for config in (
+        {"devices": {"include": ["GPU-00000000-*", "GPU-00000001-*"]}},
+        {"devices": {"exclude": ["*:11:*"]}},
+    ):
+        after = watch(**config)
+        assert after(15) == {"driver_failed": "failed"}
+        assert list(after.poll().by("device", "accel_device_finding")) == [dead]
+    assert watch(devices={"include": ["GPU-00000000-*"]})(15) == {}
+    gpus.set(1, bus=f"0000{dead.upper()}", fault=None)
+    assert after(130) == {}
+
+
+def test_in_a_guest_a_link_below_its_peers_is_found(gpus, watch):
+    for width in (16, 16, 8):
+        gpus.add(SOUND, virtualization=1, width=width)
+    after = watch()
+    assert after(70) == {"pcie_narrow": "degraded"}
+    assert list(after.poll().by("device", "accel_device_finding")) == [gpus.addresses[2]]
+    gpus.set(2, width=16)
+    assert after(5) == {}
+
+
+def test_a_card_with_fewer_lanes_than_its_chip_and_slot_is_healthy(root, gpus, watch):
+    card = put_behind(root, gpus.add(SOUND, width=8), (0x8086, 16, 32))
+    tree.pcie_link(card, 32, 8)
+    assert watch()(70) == {}

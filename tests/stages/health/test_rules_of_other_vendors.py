@@ -2,6 +2,7 @@ import pytest
 
 from exporter.demo import tree
 from tests.support import needs
+from tests.support.kernel import compiled_table
 from tests.support.running import once
 from tests.support.trees import A, B, aer, amd_card, block, remove_from_bus
 
@@ -101,6 +102,7 @@ def test_aer_errors_count_only_when_they_are_new_and_end_when_the_driver_binds_a
     assert after(30) == {}
     aer(card, 10**6 + 500, 4, 2)
     assert after(15) == {"pcie_errors": "degraded", "pcie_uncorrected": "degraded", "pcie_fatal": "failed"}
+    tree.write(card, {"gpu_busy_percent": 90})
     assert after(70) == {"pcie_uncorrected": "degraded", "pcie_fatal": "failed"}
     tree.link(card / "new", (card / "driver").resolve())
     (card / "new").replace(card / "driver")
@@ -194,10 +196,49 @@ def test_errors_that_gathered_while_the_card_was_not_read_are_not_a_storm(root, 
     assert after(5) == {"ecc_storm": "degraded"}
 
 
-def test_a_storm_after_a_long_quiet_time_is_a_storm_and_ends(root, watch):
+def test_a_storm_after_a_long_quiet_time_is_a_storm_and_ends_only_under_load(root, watch):
     card = amd_card(root, **{"ras/umc_err_count": "ue: 0\nce: 0"})
     after = watch()
     assert after(600) == {}
     tree.write(card, {"ras/umc_err_count": "ue: 0\nce: 11"})
-    assert after(35) == {"ecc_storm": "degraded"}
-    assert after(70) == {}
+    assert after(35) == after(600) == {"ecc_storm": "degraded"}
+    tree.write(card, {"gpu_busy_percent": 90})
+    assert after(30) == {"ecc_storm": "degraded"}
+    assert after(40) == {}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "found"), [("6.1.0-37-amd64", {}), ("6.12.9", {"retirement_failed": "failed"})]
+)
+def test_pages_that_are_all_marked_failed_count_only_on_a_kernel_that_can_tell(root, watch, kernel, found):
+    pages = "0x00000001 : 0x00001000 : F\n0x00000002 : 0x00001000 : F"
+    amd_card(root, **{"ras/gpu_vram_bad_pages": pages})
+    tree.write(root, {"proc/sys/kernel/osrelease": kernel})
+    assert watch()(40) == found
+
+
+def test_a_card_over_its_temperature_limit_is_found_without_a_throttle_reason(root, watch):
+    sensors = tree.hwmon(amd_card(root), temp1_input=110_000, temp1_crit=110_000)
+    after = watch()
+    assert after(30) == {}
+    tree.write(sensors, {"temp1_input": 112_000})
+    assert after(15) == {"overheated": "degraded"}
+    assert (
+        after.poll.snapshot.devices[0].health.findings[0].evidence
+        == "its chip sensor reads 112 °C, over its limit of 110"
+    )
+    tree.write(sensors, {"temp1_input": 90_000})
+    assert after(5) == {}
+
+
+@pytest.mark.parametrize(("busy", "found"), [(100, {"clock_stuck": "degraded"}), (0, {})])
+def test_one_die_of_an_instinct_at_a_low_clock_counts_if_it_has_work(root, tmp_path, watch, busy, found):
+    fields = {f"current_gfxclk[{die}]": 60 if die == 5 else 2100 for die in range(8)}
+    fields |= {f"xcp_stats[0].gfx_busy_inst[{die}]": busy if die == 5 else 100 for die in range(8)}
+    table = compiled_table(tmp_path, (1, 6), fields)
+    tree.hwmon(
+        amd_card(root, product_name="AMD Instinct MI300X", gpu_busy_percent=100, gpu_metrics=table),
+        freq1_label="sclk",
+        freq1_input=2100 * 10**6,
+    )
+    assert watch()(70) == found

@@ -19,7 +19,7 @@ from exporter.util.text import printable
 MAY_WORK, MAY_NOT, CANNOT_TELL = 0, 1, 2
 ASKING_SECONDS = 3
 # Slurm ends a health check after 60 s.
-READING_SECONDS = 45
+READING_SECONDS, FRESH_SECONDS = 45, 52
 LARGEST_ANSWER = 16 << 20
 URL_VARIABLE = variable("health.url")
 SEE_URL = "for TLS or a password, see --url"
@@ -36,11 +36,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--expect", metavar="N", type=flags.count, default=0, help="fail with fewer devices")
     parser.add_argument("--strict", action="store_true", help="also fail if a device is degraded")
+    parser.add_argument(
+        "--fresh", action="store_true", help="have the devices read now, and wait while a rule is undecided"
+    )
+    parser.add_argument(
+        "--clear", metavar="DEVICE", help="forget its remembered findings, or that it existed"
+    )
     flags.add_format(parser, "text", "json")
-    flags.add_settings(parser, "config.file", "web.listen-address", "path.rootfs")
+    flags.add_settings(parser, "config.file", "web.listen-address", "path.rootfs", "state.directory")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.clear is not None:
+        from exporter.commands.health.clear import clear
+
+        return clear(arguments)
     try:
         status, text = _answer(arguments)
     except UserError:
@@ -62,7 +72,7 @@ def _answer(arguments: argparse.Namespace) -> tuple[int, str]:
 
     # Each call has its own deadline. This one is for their sum.
     signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(READING_SECONDS)
+    signal.alarm(FRESH_SECONDS if arguments.fresh else READING_SECONDS)
     given = arguments.url or os.environ.get(URL_VARIABLE)
     url = address.parse(given) if given else address.own_daemon(vars(arguments))
     if url:
@@ -99,8 +109,9 @@ def _unknown(reason: str, arguments: argparse.Namespace) -> str:
 
 def _ask(url: SplitResult, arguments: argparse.Namespace, *, any_daemon: bool) -> tuple[int, str]:
     query = f"format={arguments.format}&strict={int(arguments.strict)}&expect={arguments.expect}"
+    query, seconds = (f"{query}&fresh=1", FRESH_SECONDS) if arguments.fresh else (query, ASKING_SECONDS)
     daemon = http.Connection(
-        address.of_exporter(url), address.credentials(url), seconds=ASKING_SECONDS, largest=LARGEST_ANSWER
+        address.of_exporter(url), address.credentials(url), seconds=seconds, largest=LARGEST_ANSWER
     )
     response = daemon.request(f"/api/v1/health?{query}")
     if "accel-health" not in response.headers:

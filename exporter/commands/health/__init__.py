@@ -1,0 +1,1 @@
+"""`health`: whether the node may take work, and clearing what is remembered."""

@@ -1,0 +1,39 @@
+"""Tells whether stored state is from this boot, from an earlier one, or from other hardware."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from exporter.linux.files import Files
+from exporter.model.problems import ProblemCollector
+from exporter.model.state import MachineRecord, Remembered
+
+BOOT_ID = "proc/sys/kernel/random/boot_id"
+# Only root can read the UUID and the serial number. On EC2 the asset tag is the instance's id.
+DMI_FILES = ("product_name", "product_uuid", "product_serial", "board_asset_tag")
+
+
+def describe(root: Files) -> MachineRecord:
+    # A fact that cannot be read is merely not compared.
+    with ProblemCollector():
+        facts: dict[str, tuple[str, ...]] = {
+            name: (text,) for name in DMI_FILES if (text := root.text(f"sys/class/dmi/id/{name}"))
+        }
+        cards = (root / f"sys/class/net/{name}" for name in root.names("sys/class/net"))
+        # Type 0 is an address that the hardware came with (Documentation/ABI/testing/sysfs-class-net).
+        addresses = {
+            c.text("address") for c in cards if c.inode("device") and c.text("addr_assign_type") == "0"
+        }
+        boot_id = root.text(BOOT_ID) or Files("/").text(BOOT_ID) or ""
+    if known := sorted(filter(None, addresses)):
+        facts["network"] = tuple(known)
+    return MachineRecord(boot_id, facts)
+
+
+def brought_up_to_date(stored: Remembered, now: MachineRecord) -> Remembered:
+    """What of `stored` holds for the machine as it is `now`."""
+    then = stored.machine
+    if then is None or then.boot_id == now.boot_id:
+        return replace(stored, machine=then or now)
+    differs = any(set(then.facts[name]).isdisjoint(now.facts[name]) for name in then.facts.keys() & now.facts)
+    return replace(stored.on_another_machine() if differs else stored.after_reboot(), machine=now)

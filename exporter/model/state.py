@@ -1,0 +1,123 @@
+"""What outlives the process. These structs are the stored format, version 1: docs/state.md describes it.
+
+A field may be added if it has a default. Any other change needs a new version and a migration. Times that end
+in `_at` are on the monotonic clock, and mean something only within one boot; the others are on the wall clock.
+"""
+
+from __future__ import annotations
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+# What `health --clear` calls the findings that are about no one device.
+NODE_NAME = "node"
+
+
+class _Record(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class MachineRecord(_Record, frozen=True):
+    """`facts` tell one machine from another. `doubt` says what could not be recalled in this boot."""
+
+    boot_id: str = ""
+    facts: dict[str, tuple[str, ...]] = {}
+    doubt: str = ""
+
+
+class DeviceRecord(_Record, frozen=True):
+    """A device that has worked in this machine. `this_boot` says that it was seen since the last reboot."""
+
+    backend: str
+    vendor: str
+    id: str
+    pci_address: str = ""
+    pci_id: str = ""
+    name: str = ""
+    model: str = ""
+    uuid: str = ""
+    serial: str = ""
+    driver_version: str = ""
+    firmware_version: str = ""
+    aliases: tuple[str, ...] = ()
+    this_boot: bool = False
+
+
+class RuleRecord(_Record, frozen=True):
+    """One rule on one device. It has `evidence` while its finding is in force.
+
+    Events up to `ended_at` are over. `counts` are the last values of the counters whose gain is an event.
+    """
+
+    evidence: str = ""
+    since: float | None = None
+    hit: str = ""
+    event_at: float | None = None
+    ended_at: float | None = None
+    repaired: bool | None = None
+    counts: dict[str, float] = {}
+
+
+class HealthRecord(_Record, frozen=True):
+    """`binding` and `energy` show a reset that happened while no exporter ran."""
+
+    vendor: str
+    id: str
+    serial: str = ""
+    links: tuple[str, ...] = ()
+    binding: int = 0
+    energy: float | None = None
+    rules: dict[str, RuleRecord] = {}
+
+
+class FaultRecord(_Record, frozen=True):
+    """A finding that a device has had. `reset` says that a reset or a reboot has followed it."""
+
+    finding: str
+    level: str
+    since: float
+    evidence: str
+    code: str = ""
+    reset: bool = False
+
+
+class WorkRecord(_Record, frozen=True):
+    """One run of the work meters: what was published, and what its files held then."""
+
+    totals: dict[str, int]
+    sums: dict[str, int]
+    files: int
+
+
+class Remembered(_Record, frozen=True):
+    """Each part is stored by itself. `None` is a part that nobody has given."""
+
+    machine: MachineRecord | None = None
+    devices: tuple[DeviceRecord, ...] | None = None
+    health: tuple[HealthRecord, ...] | None = None
+    # By serial number, oldest first.
+    faults: dict[str, tuple[FaultRecord, ...]] | None = None
+    work: dict[str, WorkRecord] | None = None
+
+    def after_reboot(self) -> Remembered:
+        return replace(
+            self,
+            devices=tuple(replace(one, this_boot=False) for one in self.devices or ()),
+            health=tuple(
+                HealthRecord(one.vendor, one.id, one.serial, one.links) for one in self.health or ()
+            ),
+            faults={serial: after_reset(faults) for serial, faults in (self.faults or {}).items()},
+        )
+
+    def on_another_machine(self) -> Remembered:
+        """A card takes its faults along, and the work meters are files on the same disk."""
+        return Remembered(faults=self.after_reboot().faults, work=self.work)
+
+
+def after_reset(faults: tuple[FaultRecord, ...]) -> tuple[FaultRecord, ...]:
+    return tuple(replace(fault, reset=True) for fault in faults)
+
+
+def is_named(name: str, *names: str) -> bool:
+    """Whether a name that was given to `health --clear` is one of a device's."""
+    return name.lower() in (own.lower() for own in names if own)
