@@ -1,4 +1,4 @@
-"""python -m benchmarks [NAME...]. Without a name, all but gpu, soak and report."""
+"""python -m benchmarks [NAME...]. Without a name, all but gpu, soak, report and bills."""
 
 import atexit
 import json
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks import probe
 from benchmarks.fleet import top
-from benchmarks.report import report
+from benchmarks.report import bills, report
 from benchmarks.soak import soak
 from exporter.demo import tree
 from tests.support import needs, nvml, trees
@@ -345,7 +345,7 @@ USUAL = (
     health,
     top,
 )
-BENCHMARKS = {run.__name__: run for run in (*USUAL, gpu, soak, report)}
+BENCHMARKS = {run.__name__: run for run in (*USUAL, gpu, soak, report, bills)}
 
 for name in sys.argv[1:] or [run.__name__ for run in USUAL]:
     if name not in BENCHMARKS:

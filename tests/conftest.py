@@ -91,6 +91,19 @@ def prometheus(own, tmp_path):
     return lambda *daemons, **options: own(running.Prometheus(tmp_path, *daemons, **options))
 
 
+@pytest.fixture(scope="session")
+def month(tmp_path_factory, nvml_library):
+    """The runs of a simulated month, and its Prometheus. Give its tests the xdist group `month`."""
+    from tests.support.history import Backfilled
+    from tests.support.month import POLL, simulate
+
+    folder = Path(tempfile.mkdtemp(prefix="month"))
+    runs, history = simulate(folder, nvml_library)
+    with closing(Backfilled(folder, history.lines(), f"--query.lookback-delta={POLL + 60}s")) as server:
+        yield SimpleNamespace(runs=runs, server=server, history=history)
+    shutil.rmtree(folder)
+
+
 @pytest.fixture
 def kubelet(root, own):
     from tests.support.kubelet import Kubelet
@@ -192,19 +205,20 @@ def browser():
 
 @pytest.fixture
 def answering():
-    """Starts a server that gives every request one answer. Gives its address, and its requests so far."""
+    """Starts a server that gives every request one answer, or a function's. Gives its address, and its requests so far."""
     servers = []
 
-    def start(status, answer):
+    def start(status, answer=None):
         requests = []
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 requests.append((self.path, self.headers, body))
-                self.send_response(status)
+                code, said = status(self.path, body) if callable(status) else (status, answer)
+                self.send_response(code)
                 self.end_headers()
-                self.wfile.write(answer if isinstance(answer, bytes) else json.dumps(answer).encode())
+                self.wfile.write(said if isinstance(said, bytes) else json.dumps(said).encode())
 
             do_POST = do_GET
 

@@ -56,6 +56,7 @@ class Engine:
         self.sources: list[Runner] = []
         self.stages: list[parts.Stage] = []
         self.sinks: list[Sink] = []
+        self.last_scrape: Callable[[], float] = lambda: math.inf
         self._root = root
         self._state = state
         self._simulated = simulated
@@ -138,7 +139,8 @@ class Engine:
                 snapshot = source.add_results(step, snapshot)
         self._ticker.follow(tick for source in self.sources for tick in source.ticks())
         now = time.monotonic()
-        return replace(snapshot, node_read_at=min(snapshot.node_read_at, now), at=now, wall_clock=time.time())
+        snapshot = replace(snapshot, at=now, wall_clock=time.time(), scraped_at=self.last_scrape())
+        return replace(snapshot, node_read_at=min(snapshot.node_read_at, now))
 
     def _apply(self, stage: parts.Stage, snapshot: Snapshot) -> Snapshot:
         """A stage that fails is skipped, and is listed among the sources with its problem."""

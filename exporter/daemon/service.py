@@ -50,6 +50,7 @@ class Daemon:
         self._polls = 0
         # Without a /proc, the daemon serves all but its own figures.
         self._vitals = attempt(Vitals).value
+        engine.last_scrape = lambda: self._publisher.scraped_at
         engine.sinks += self._publish, Journal().record
 
     async def serve(self, address: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterable
 
@@ -28,7 +29,7 @@ class SourceRunner:
         self._snapshot = Snapshot(0, 0)
         self._polled_at = 0.0
         # The last good result, and when its read began.
-        self._result: tuple[Result | None, float] = None, 0
+        self._result: tuple[Result | None, float] = None, -math.inf
         self._last_success: float | None = None
 
     def calls(self, step: Step, snapshot: Snapshot) -> Iterable[Call]:
@@ -39,12 +40,15 @@ class SourceRunner:
         return (self._call,)
 
     def add_results(self, step: Step, snapshot: Snapshot) -> Snapshot:
-        if step is not Step.READ_OTHERS or (view := self._view()) is None:
+        if step is not Step.READ_OTHERS:
             return snapshot
         result, began = self._result
         # What is added here is served for one more interval.
-        if result is None or began < self._polled_at - (FRESH_INTERVALS - 1) * snapshot.interval:
-            result = Result()
+        if began < self._polled_at - (FRESH_INTERVALS - 1) * snapshot.interval:
+            result, snapshot = None, replace(snapshot, silent=snapshot.silent | {self._source.name})
+        if (view := self._view()) is None:
+            return snapshot
+        result = result or Result()
         if added := result.devices:
             views = (
                 v.adding(added.get(v.device.key, {})) if v.state is State.OK else v for v in snapshot.devices

@@ -26,6 +26,10 @@ class Holder(NamedTuple):
     unit: str = ""
 
     @property
+    def job_id(self) -> str:
+        return self.slurm_job or self.pbs_job or self.lsf_job
+
+    @property
     def title(self) -> str:
         if self.pod:
             return "/".join(filter(None, (self.namespace, self.pod)))
@@ -41,6 +45,16 @@ class Place(NamedTuple):
     partition: str = ""
 
 
+class Job(Struct, frozen=True):
+    """What a scheduler says of one run of a job. The times are on the wall clock."""
+
+    start: float | None = None
+    end: float | None = None
+    name: str = ""
+    array_job: str = ""
+    array_task: str = ""
+
+
 class Claim(Struct, frozen=True):
     """A holder was given one device, which has these names, best first. `resource` is the scheduler's kind.
 
@@ -52,6 +66,7 @@ class Claim(Struct, frozen=True):
     resource: str = ""
     place: Place | None = None
     other_job_id: str = ""
+    job: Job = Job()
 
 
 class Use(Struct, frozen=True):
@@ -79,6 +94,7 @@ class Allocation(Struct, frozen=True):
     size: float = 1
     share: float = 0
     alone: bool = False
+    job: Job = Job()
 
 
 def pe_numbers(partition: str) -> range:

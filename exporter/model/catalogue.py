@@ -160,6 +160,11 @@ WORKLOAD_PEAK_MEMORY = _metric("accel_workload_memory_peak_bytes", "The most mem
 WORKLOAD_CYCLES = _metric(
     "accel_workload_busy_cycles_total",
     "Its busy whole-device seconds, each times the core clock.", *ACCOUNT)
+WORKLOAD_MEMORY_CYCLES = _metric(
+    "accel_workload_busy_memory_cycles_total", "The same, each times the memory clock.", *ACCOUNT)
+WORKLOAD_CAUSE = _metric(
+    "accel_workload_bottleneck_reason_seconds_total",
+    "Whole-device seconds held while the host kept the device waiting, by cause.", *ACCOUNT, "reason")
 WORKLOAD_THROTTLED = _metric(
     "accel_workload_throttled_seconds_total",
     "Whole-device seconds held down, other than by the default power limit.", *ACCOUNT, "reason")
@@ -170,11 +175,21 @@ WORKLOAD_FINDING = _metric(
     *ACCOUNT, "finding", "level")
 WORKLOAD_SHARE = _metric(
     "accel_workload_share_ratio", "Its share of the device now; 0 once it has left.", *ACCOUNT, "gpu_id", "model")
+WORKLOAD_SINCE = _metric("accel_workload_counted_since_timestamp_seconds", "The label since, as a number.", *ACCOUNT)
 WORKLOAD_UNTIL = _metric(
-    "accel_workload_counted_until_timestamp_seconds", "When it was last charged.", *ACCOUNT, "simulated")
+    "accel_workload_counted_until_timestamp_seconds", "The end of the time that is counted.", *ACCOUNT, "simulated")
 WORKLOAD_METER = _metric("accel_workload_meter_start_joules", "The device's own energy counter at since.", *ACCOUNT)
 WORKLOAD_RESUMED = _metric(
-    "accel_workload_resumed", "1 if it already held the device when the exporter started.", *ACCOUNT)
+    "accel_workload_resumed", "1 if it held the device before since, for a time that is not known.", *ACCOUNT)
+WORKLOAD_UNMETERED = _metric(
+    "accel_workload_unmetered_seconds_total", "Whole-device seconds held that its energy leaves out.", *ACCOUNT)
+WORKLOAD_JOB = _metric(
+    "accel_workload_job_info", "A Slurm job's name and array. Always 1.", *ACCOUNT, "job_name", "array_job", "array_task")
+UNBILLED = _metric(
+    "accel_unbilled_seconds_total",
+    "Whole-device seconds that were not free and are in no account: failed, limit or unknown_holder.", "since", "cause")
+UNBILLED_UNTIL = _metric(
+    "accel_unbilled_counted_until_timestamp_seconds", "The end of the time that is counted.", "since", "cause")
 
 _section("Roofline")
 PEAK_FLOPS = _metric(
@@ -247,6 +262,9 @@ PID_BUSY = Metric("pid_busy_ratio", "The process's share of time since the last 
 FULLEST_LINK = Metric("fullest_link", "Bytes per second in the busiest direction of any link.", internal=True)
 PCIE_SAMPLE = Metric(
     "pcie_sample", "Bytes per second on the host link, just now.", "direction", internal=True
+)
+UNUSED = Metric(
+    "unused", "1 for a partition without utilization that is known to have no process.", internal=True
 )
 # For other exporters' series. A backend gives these when its option `extras` asks for them.
 EXTRA = Metric("extra", "A figure that has no family of its own.", "name", internal=True)

@@ -44,6 +44,9 @@ class DeviceView(Struct, frozen=True):
     health: Health = Health()
     # The counters of its holders, also of those that have just left.
     accounts: Values = {}
+    # Jobs that have ended of late, and the share of the device whose holders are left out at `workloads.limit`.
+    finished: tuple[Allocation, ...] = ()
+    unlisted_share: float = 0
     # Whether it is no longer on the bus, and whether it has worked in this machine before.
     absent: bool = False
     has_worked: bool = False
@@ -125,8 +128,11 @@ class Snapshot(Struct, frozen=True):
     cleared: dict[str, float] = {}
     # The devices that the kubelet may give to pods, as claims without a holder.
     offered: tuple[Claim, ...] = ()
-    # When the poll began, on the monotonic clock.
+    # The sources that have yet to answer, or have stopped.
+    silent: frozenset[str] = frozenset()
+    # When the poll began, and the last scrape, on the monotonic clock. Without a server, all counts as scraped.
     began: float = 0
+    scraped_at: float = math.inf
 
     @property
     def awaits_state(self) -> bool:

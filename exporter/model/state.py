@@ -89,6 +89,38 @@ class WorkRecord(_Record, frozen=True):
     files: int
 
 
+class AccountRecord(_Record, frozen=True):
+    """One holder on one device. `values` has each series' family, its labels after `since`, and its value.
+
+    `until` is the end of the time that is counted, and `meter` the device's own energy counter then.
+    """
+
+    vendor: str
+    id: str
+    holder: dict[str, str]
+    since: str
+    until: float
+    share: float
+    values: list[tuple[str, tuple[str, ...], float]]
+    partition: str = ""
+    cause: str = ""
+    size: float = 1
+    claimed: bool = False
+    start: float | None = None
+    busy: float | None = None
+    meter: float | None = None
+    ended: bool = False
+    scraped: bool = False
+
+
+class AccountsRecord(_Record, frozen=True):
+    """Every job that ended before `until` is counted. `until_at` is that time, and is absent after a reboot."""
+
+    until: float
+    until_at: float | None = None
+    accounts: tuple[AccountRecord, ...] = ()
+
+
 class Remembered(_Record, frozen=True):
     """Each part is stored by itself. `None` is a part that nobody has given."""
 
@@ -98,6 +130,7 @@ class Remembered(_Record, frozen=True):
     # By serial number, oldest first.
     faults: dict[str, tuple[FaultRecord, ...]] | None = None
     work: dict[str, WorkRecord] | None = None
+    accounts: AccountsRecord | None = None
 
     def after_reboot(self) -> Remembered:
         return replace(
@@ -106,6 +139,7 @@ class Remembered(_Record, frozen=True):
             health=tuple(
                 HealthRecord(one.vendor, one.id, one.serial, one.links) for one in self.health or ()
             ),
+            accounts=self.accounts and replace(self.accounts, until_at=None),
             faults={serial: after_reset(faults) for serial, faults in (self.faults or {}).items()},
         )
 

@@ -31,7 +31,7 @@ KINDS = {
         "Transfer-bound", "A link to the device is the limit.",
         "Keep data on the device, overlap copies with work, and check the link's width."),
     "saturated": Kind(
-        "Saturated", "It works near its power limit, and does not show on which ceiling.",
+        "Saturated", "It works near its power limit and does not show on which ceiling, or a video engine is full.",
         "Only less work for the same result makes it faster; a profiler shows where."),
     "underfed": Kind(
         "Underfed", "It is busy, yet far from every ceiling.",
@@ -54,6 +54,11 @@ def evidence(view: DeviceView, partition: str = "") -> str:
         share = percent(busy, upper_bound=bool(view.get(m.UTILIZATION_IS_BOUND)))
         parts.append(f"{share} busy by its power" if view.get(m.UTILIZATION_IS_ESTIMATE) else f"{share} busy")
     parts += (f"{name} {share:.0%}" for (name,), share in view.family(m.CEILING_USED, partition).items())
+    parts += (
+        f"{name} {share:.0%}"
+        for (name,), share in view.family(m.VIDEO_BUSY, partition).items()
+        if share >= 0.5
+    )
     power, limit, default = (view.get(gauge) for gauge in (m.POWER, m.POWER_LIMIT, m.POWER_DEFAULT_LIMIT))
     if power is not None and limit and not partition:
         lowered = f", lowered from {default:.0f}" if default and default > limit else ""

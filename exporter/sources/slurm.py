@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
 from exporter.config.schema import Settings
 from exporter.linux.files import Files
-from exporter.model.allocation import Claim, Holder, Place
+from exporter.model.allocation import Claim, Holder, Job, Place
 from exporter.model.device import State
 from exporter.model.names import DeviceNames
 from exporter.model.problems import report
@@ -23,9 +24,11 @@ from exporter.util.errors import UserError
 MAX_FILES, LARGEST_FILE = 1000, 64 << 10
 _JOB_ID = re.compile(r"[\w.+\[\]-]{1,64}", re.ASCII)
 _SEPARATORS = re.compile(r"[\s,;]+")
-MAX_GPUS = 1024
+MAX_GPUS, LONGEST_NAME = 1024, 100
 # The file by which gres.conf names a device or a partition.
 _DEVICE_FILE = re.compile(r"/dev/(?!dri/card)\D+(\d+)")
+# Where the epilog moves a job's record, under the name END.JOB. Such a record is given to the stages for this long.
+ENDED, ENDED_SECONDS = ".ended", 30
 _FIX = "docs/workloads.md says how Slurm's numbers are matched."
 
 
@@ -35,6 +38,11 @@ class SlurmSource:
 
     def __init__(self, root: Files) -> None:
         self._root = root
+        # Jobs that ended before this time have been counted, or are from before the exporter's first start.
+        self._horizon: float | None = None
+        self._listed: int | None = None
+        # The records of jobs that have ended since, each with when it was first given.
+        self._ended: dict[str, float] = {}
 
     def read(self, snapshot: Snapshot, settings: Settings) -> Result | None:
         options = settings.workloads
@@ -46,16 +54,52 @@ class SlurmSource:
         places = _Places(
             snapshot, complete and all(v.state is State.OK or v.device.aliases for v in snapshot.devices)
         )
-        claims = list(_recorded(self._root / records, places, options.slurm_record_lifetime))
+        folder = self._root / records
+        # A record is moved from the first to the second, so that this order misses none.
+        claims = list(_recorded(folder, _texts(folder), places, options.slurm_record_lifetime))
+        claims += self._of_ended_jobs(folder, snapshot, places, options.linger)
         if mapping:
             if not self._root.inode(mapping.lstrip("/")):
                 report(
                     mapping, "the job mapping folder does not exist", "It is looked for under path.rootfs."
                 )
-            recorded = {claim.holder.slurm_job for claim in claims}
+            recorded = {claim.holder.slurm_job for claim in claims if claim.job.end is None}
             mapped = _mapped(self._root / mapping.lstrip("/"), places)
             claims += (claim for claim in mapped if claim.holder.slurm_job not in recorded)
         return Result(claims=tuple(claims))
+
+    def _of_ended_jobs(
+        self, records: Files, snapshot: Snapshot, places: _Places, linger: float
+    ) -> Iterator[Claim]:
+        if snapshot.awaits_state:
+            return
+        folder, now = records / ENDED, time.monotonic()
+        if self._horizon is None:
+            stored = snapshot.recalled and snapshot.recalled.accounts
+            # The accounts of those that ended just before are still stored, so that none is counted twice.
+            self._horizon = stored.until - min(linger, ENDED_SECONDS) if stored else time.time()
+        try:
+            changed = os.stat(folder.path).st_mtime_ns
+        except FileNotFoundError:
+            return
+        # Two changes may have one time, so a folder that has changed of late is listed again.
+        if changed != self._listed or time.time() - changed / 1e9 < ENDED_SECONDS:
+            self._listed = changed
+            ends = {name: _time(name.rpartition(".")[0]) for name in folder.names()}
+            self._ended = {
+                name: self._ended.get(name, now) for name, end in ends.items() if (end or 0) > self._horizon
+            }
+        if snapshot.pending:
+            self._ended = dict.fromkeys(self._ended, now)
+        recent = [
+            name for name, at in self._ended.items() if now - at <= max(ENDED_SECONDS, 3 * snapshot.interval)
+        ]
+        texts = ((name.rpartition(".")[2], text) for name, text in _texts(folder, recent))
+        yield from (
+            claim
+            for claim in _recorded(records, texts, places, math.inf)
+            if claim.job.start and claim.job.end
+        )
 
 
 class _Places:
@@ -91,11 +135,17 @@ class _Places:
         return Place(devices[0].key, partition) if len(devices) == 1 else self.named(name)
 
 
-def _texts(folder: Files) -> Iterator[tuple[str, str]]:
-    names = [name for name in folder.names() if not name.startswith(".")]
-    if len(names) > MAX_FILES:
-        report(folder.path, f"it has more than the limit of {MAX_FILES:,} files; the rest are not read")
-    for name in names[:MAX_FILES]:
+def _time(text: str) -> float | None:
+    return float(text) if re.fullmatch(r"[0-9]{9,11}(\.[0-9]+)?", text) else None
+
+
+def _texts(folder: Files, names: list[str] | None = None) -> Iterator[tuple[str, str]]:
+    if names is None:
+        names = [name for name in folder.names() if not name.startswith(".")]
+        if len(names) > MAX_FILES:
+            report(folder.path, f"it has more than the limit of {MAX_FILES:,} files; the rest are not read")
+            del names[MAX_FILES:]
+    for name in names:
         # Opening a pipe would block.
         data = folder.read(name, long=True) if os.path.isfile(folder.path + name) else None
         if data and len(data) > LARGEST_FILE:
@@ -104,12 +154,18 @@ def _texts(folder: Files) -> Iterator[tuple[str, str]]:
             yield name, data.decode("utf-8-sig", errors="replace")
 
 
-def _recorded(folder: Files, places: _Places, lifetime: float) -> Iterator[Claim]:
-    for job, text in _texts(folder):
-        pairs = [
-            (key.strip().lower(), value.strip())
-            for key, _, value in (line.partition("=") for line in text.splitlines())
-        ]
+def _pairs(text: str) -> list[tuple[str, str]]:
+    return [
+        (key.strip().lower(), value.strip())
+        for key, _, value in (line.partition("=") for line in text.split("\n" if "\n" in text else "\r"))
+    ]
+
+
+def _recorded(
+    folder: Files, texts: Iterable[tuple[str, str]], places: _Places, lifetime: float
+) -> Iterator[Claim]:
+    for job, text in texts:
+        pairs = _pairs(text)
         fields, path = dict(pairs), folder.path + job
         numbers, visible = (
             list(filter(None, _SEPARATORS.split(fields.get(key, "")))) for key in ("gpus", "visible")
@@ -124,6 +180,13 @@ def _recorded(folder: Files, places: _Places, lifetime: float) -> Iterator[Claim
             if time.time() - os.stat(path).st_mtime > lifetime:
                 report(path, "it is too old to be believed", "If its job has ended, remove it.")
                 continue
+        if "no_gres" in fields and not (pairs := _pairs(folder.text(".gres", long=True) or ""))[0][0]:
+            report(
+                path,
+                "slurmd -G did not answer, so its GPUs' numbers mean nothing yet",
+                "The next prolog asks again.",
+            )
+            numbers = visible = [name for name in visible if not name.isdigit()]
         gres = [file for key, value in pairs if key == "gres" for file in _files(value)]
         holder = Holder(
             slurm_job=job,
@@ -131,11 +194,19 @@ def _recorded(folder: Files, places: _Places, lifetime: float) -> Iterator[Claim
             account=fields.get("account", ""),
             slurm_partition=fields.get("partition", ""),
         )
+        task = fields.get("array_task", "")
+        array = (fields.get("array_job", ""), task) if task.isdigit() else ("", "")
+        facts = Job(
+            _time(fields.get("start", "")),
+            _time(fields.get("end", "")),
+            fields.get("name", "")[:LONGEST_NAME],
+            *array,
+        )
         by_uuid = visible and not any(name.isdigit() for name in visible)
         for name in visible if by_uuid else numbers or visible:
             is_number = name.isascii() and name.isdigit() and len(name) < 6
             if place := places.numbered(int(name), gres) if is_number else places.named(name):
-                yield Claim(holder, (), place=place, other_job_id=fields.get("sluid", ""))
+                yield Claim(holder, (), place=place, other_job_id=fields.get("sluid", ""), job=facts)
             elif places.complete:
                 report(path, f"the job's GPU {name[:60]!r} matches no device", _FIX)
 

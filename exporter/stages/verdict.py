@@ -22,6 +22,8 @@ CEILINGS = ("compute", "memory", "transfer")
 # What each family is evidence of.
 SHOWS = {
     m.UTILIZATION: "busy",
+    m.UNUSED: "unused",
+    m.VIDEO_BUSY: "video",
     m.PIPE_ACTIVE: "compute",
     m.MEMORY_BANDWIDTH: "memory",
     m.MEMORY_BUSY: "memory",
@@ -48,7 +50,11 @@ class Evidence(Struct, frozen=True):
     def silent(self) -> bool:
         """Busy and doing nothing. Memory and power must be known; pipes and links count where they are."""
         get = self.shares.get
-        still = get("memory", 1) <= SILENT and get("compute", 0) <= SILENT and not self.links_move
+        still = (
+            get("memory", 1) <= SILENT
+            and max(get("compute", 0), get("video", 0)) <= SILENT
+            and not self.links_move
+        )
         return still and get("busy", 0) >= ALWAYS_BUSY and get("power", 1) <= IDLE_POWER
 
     @property
@@ -68,10 +74,13 @@ def verdict(evidence: Evidence, previous: str = "unknown") -> str:
     used = {name: share for name, share in evidence.shares.items() if name in CEILINGS}
     nearest = max(used, key=lambda name: used[name] + favour(name), default=None)
     ceiling = nearest if nearest and used[nearest] + favour(nearest) >= NEAR else None
+    video = evidence.shares.get("video", 0)
     if busy is None:
-        return ceiling or "unknown"
-    if busy < IDLE + favour("idle") / 4 and not ceiling:
+        return ceiling or ("idle" if "unused" in evidence.shares else "unknown")
+    if max(busy, video) < IDLE + favour("idle") / 4 and not ceiling:
         return "idle"
+    if video + favour("saturated") >= NEAR and not ceiling:
+        return "saturated"
     # A lower clock costs little where memory or a link is the limit.
     capped = evidence.limit < LOWERED and "power" in causes and ceiling in (None, "compute")
     if capped or causes - m.ORDINARY_LIMITS:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from exporter.config.loader import Config
 from exporter.model import catalogue as m
-from exporter.model.allocation import Allocation, Holder, Place, Use, pe_numbers
+from exporter.model.allocation import Allocation, Holder, Job, Place, Use, pe_numbers
 from exporter.model.device import DeviceKey, State
 from exporter.model.metric import known
 from exporter.model.names import DeviceNames
@@ -19,6 +20,16 @@ from exporter.model.snapshot import DeviceView, Snapshot
 from exporter.stages.pe_ranges import PeRanges
 
 Row = tuple[Place, Holder]
+NO_JOB = Job()
+# The namespaces of the reservation pods of the KAI scheduler, and of Run:ai, from which it comes.
+RESERVATIONS = ("kai-resource-reservation", "runai-reservation")
+
+
+class _Rows(NamedTuple):
+    claimed: set[Row]
+    held: set[Row]
+    uses: dict[Row, Use]
+    jobs: dict[Row, Job]
 
 
 class WorkloadStage:
@@ -35,8 +46,15 @@ class WorkloadStage:
             return snapshot
         if not (snapshot.uses or snapshot.claims or self._published):
             return snapshot.adding(known(m.WORKLOADS_DROPPED(0)))
-        uses = _uses(snapshot)
-        claimed = _with_init_containers(_claimed(snapshot, config), uses)
+        uses, jobs = _uses(snapshot), _claimed(snapshot, config)
+        running = {row: job for row, job in jobs if job.end is None}
+        claimed = _with_init_containers(set(running), uses)
+        # A reservation pod only keeps a shared GPU for the pods that use it.
+        shared = {place for place, holder in uses if holder.pod and holder.namespace not in RESERVATIONS}
+        reserving = {
+            row for row in (*claimed, *uses) if row[1].namespace in RESERVATIONS and row[0] in shared
+        }
+        claimed, uses = claimed - reserving, {row: use for row, use in uses.items() if row not in reserving}
         # A pod that the kubelet has placed on a device is not listed again for its processes.
         placed = {(place.device, holder.pod) for place, holder in claimed if holder.pod}
         held = claimed | {row for row in uses if any(row[1]) and (row[0].device, row[1].pod) not in placed}
@@ -53,35 +71,57 @@ class WorkloadStage:
         for view in snapshot.devices:
             own = by_device.get(view.device.key, [])
             sizes |= {place: _size(view, place.partition) or self._sizes.get(place) or 1 for place, _ in own}
-            # Where a scheduler has given a device out, other users of it hold no share.
-            charged = [row for row in own if row in claimed] or [row for row in own if row in held]
-            sharing, users = Counter(place for place, _ in charged), Counter(place for place, _ in own)
-            whole = max(sum(sizes[place] for place in sharing), 1)
-            allocations = []
-            for row in filter(self._published.__contains__, own):
-                (place, holder), is_charged = (
-                    row,
-                    row in claimed or (row in held and charged[0] not in claimed),
-                )
-                use = uses.get(row) if view.state is State.OK else None
-                allocation = Allocation(
-                    holder,
-                    place.partition,
-                    held=row in held,
-                    memory=use.memory if use else None,
-                    busy_seconds=use.busy_seconds if use else None,
-                    claimed=row in claimed,
-                    size=sizes[place] / whole,
-                    share=sizes[place] / whole / sharing[place] if is_charged else 0,
-                    alone=is_charged and (sharing if row in claimed else users)[place] == 1,
-                )
-                allocations.append(allocation)
+            every = _allocations(view, own, _Rows(claimed, held, uses, running), sizes)
+            allocations = tuple(one for row, one in zip(own, every, strict=True) if row in self._published)
+            unlisted = sum(
+                one.share for row, one in zip(own, every, strict=True) if row not in self._published
+            )
             for partition in dict.fromkeys(allocation.partition for allocation in allocations):
                 view = view.adding(self._pe_ranges.activity(view, partition, snapshot.interval))
-            views.append(replace(view, allocations=tuple(allocations)) if allocations else view)
+            finished = tuple(_finished(view, jobs))
+            views.append(replace(view, allocations=allocations, finished=finished, unlisted_share=unlisted))
         self._sizes = sizes
         dropped = known(m.WORKLOADS_DROPPED(max(len(rows) - limit, 0)))
         return replace(snapshot.adding(dropped), devices=tuple(views))
+
+
+def _allocations(
+    view: DeviceView, own: list[Row], rows: _Rows, sizes: dict[Place, float]
+) -> list[Allocation]:
+    """Those whom a scheduler gave the device share it. Without any, its jobs and pods do, and without those its services."""
+    charged = (
+        [row for row in own if row in rows.claimed]
+        or [row for row in own if row in rows.held and (row[1].pod or row[1].job_id)]
+        or [row for row in own if row in rows.held]
+    )
+    sharing, users = Counter(place for place, _ in charged), Counter(place for place, _ in own)
+    whole, is_charged = max(sum(sizes[place] for place in sharing), 1), set(charged)
+    allocations = []
+    for row in own:
+        (place, holder), use = row, rows.uses.get(row) if view.state is State.OK else None
+        allocation = Allocation(
+            holder,
+            place.partition,
+            held=row in rows.held,
+            memory=use.memory if use else None,
+            busy_seconds=use.busy_seconds if use else None,
+            claimed=row in rows.claimed,
+            size=sizes[place] / whole,
+            share=sizes[place] / whole / sharing[place] if row in is_charged else 0,
+            alone=row in is_charged and (sharing if row in rows.claimed else users)[place] == 1,
+            job=rows.jobs.get(row, NO_JOB),
+        )
+        allocations.append(allocation)
+    return allocations
+
+
+def _finished(view: DeviceView, jobs: list[tuple[Row, Job]]) -> Iterator[Allocation]:
+    for (place, holder), job in jobs:
+        if job.end is not None and place.device == view.device.key:
+            size = _size(view, place.partition) or 1
+            yield Allocation(
+                holder, place.partition, held=False, claimed=True, size=size, share=size, job=job
+            )
 
 
 def _with_init_containers(claimed: set[Row], used: dict[Row, Use]) -> set[Row]:
@@ -136,17 +176,17 @@ def _sum(figures: Iterable[float | None]) -> float | None:
     return sum(given) if given else None
 
 
-def _claimed(snapshot: Snapshot, config: Config) -> set[Row]:
+def _claimed(snapshot: Snapshot, config: Config) -> list[tuple[Row, Job]]:
     if not snapshot.claims:
-        return set()
-    names, rows = DeviceNames(snapshot), set()
+        return []
+    names, rows = DeviceNames(snapshot), []
     # A device that is filtered out, or has yet to give its names, is not missing.
     complete = not (snapshot.pending or config.settings.devices.is_set)
     unread = {view.device.vendor for view in snapshot.devices if view.state is not State.OK}
     resources = [v.resources for name, v in snapshot.vendors.items() if v.resources and name not in unread]
     for claim in snapshot.claims:
         if place := claim.place or names.place_of(claim):
-            rows.add((place, claim.holder))
+            rows.append(((place, claim.holder), claim.job))
         elif complete and any(re.fullmatch(pattern, claim.resource) for pattern in resources):
             pod = f"{claim.holder.namespace}/{claim.holder.pod}"
             message = f"the id {claim.names[-1]!r} of {pod} matches no device, so that pod has no allocation"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 import zlib
@@ -63,6 +64,7 @@ class EncodedSnapshot:
 class Publisher:
     def __init__(self, settings: Settings) -> None:
         self.published_at = time.monotonic()
+        self.scraped_at = -math.inf
         self.ready = False
         self.history = Recorder()
         self._latest: EncodedSnapshot | None = None
@@ -89,7 +91,8 @@ class Publisher:
         return self._latest.current().snapshot if self._latest else None
 
     def metrics(self, form: Form) -> bytes | None:
-        self._asked_at[form] = (*self._asked_at.get(form, ()), time.monotonic())[-REMEMBERED_SCRAPES:]
+        self.scraped_at = time.monotonic()
+        self._asked_at[form] = (*self._asked_at.get(form, ()), self.scraped_at)[-REMEMBERED_SCRAPES:]
         return self._latest.current().body(form) if self._latest else None
 
     def _encode(self, snapshot: Snapshot) -> Families:

@@ -194,7 +194,7 @@ def test_xids_are_counted_by_code_and_outlast_the_gpu(gpus, stepper):
 
 
 def test_nvitop_exporter_agrees_on_the_same_stand_in(root, gpus, own, tmp_path):
-    gpus.add(fans=1, fan0=45)
+    gpus.add(fans=1, fan0=45, encoder=4, decoder=9)
     port = free_port()
     own(Process(nvml.nvitop_command(port, 0.5), tmp_path / "peer.log"))
     eventually(lambda: b"gpu_fan_speed_Percentage{" in get(f"http://127.0.0.1:{port}/metrics")[2])

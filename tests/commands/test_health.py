@@ -268,7 +268,7 @@ def test_healthy_busy_devices_have_no_finding_through_restarts_and_reloads(root,
 )
 def test_a_fresh_look_sees_each_fault_of_the_last_moment(gpus, daemon, fault, name):
     """No poll is due for an hour, unless a rule has to be waited for."""
-    gpus.add(**nvml.NVLINK)
+    gpus.add(**nvml.NVLINK, field230=0)
     running = daemon(interval="3s" if name in ("lost", "link_down", "hung") else "1h")
     running.until(lambda metrics: metrics("accel_device_up"))
     # Until its error counts have stood still for a while, the exporter reads them at every poll.

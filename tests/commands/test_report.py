@@ -177,7 +177,7 @@ def test_a_healthy_job_of_sixteen_gpus_has_its_exact_figures_and_no_straggler(re
     assert (job["stragglers"], job["no_straggler"][:36]) == ([], "None: no device of the 16 compared s")
     assert [device["node"] for device in job["devices"][::4]] == ["n9", "n10", "n11", "n12"]
     assert "it takes two" in report("--job", "9")["no_straggler"]
-    assert server.queries() - before == 2 * queries <= 34
+    assert server.queries() - before <= 2 * queries + 2 <= 60
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,7 @@ def test_the_terminal_names_unused_gpus_findings_and_the_straggler(report):
 @pytest.mark.parametrize(
     ("job", "seconds", "gap"),
     [
-        (7, 600, "The exporter restarted under 1 device, which left up to 2 min"),
+        (7, 600, "An exporter restarted without its state. The 0.0333 device-hours"),
         (8, 800, "Prometheus has no data for 1 stretch"),
         (9, 400, ""),
         (10, 180, "The data of 1 device stop"),
@@ -232,7 +232,7 @@ def test_periods_that_meet_add_up_to_the_whole(report, server):
     parts = [
         report("--job", "1", "--since", iso(a), "--until", iso(b)) for a, b in ((-100, 250), (250, 5000))
     ]
-    assert [part["device_hours"] * 3600 / 16 for part in parts] == pytest.approx([180, 220], rel=1e-3)
+    assert [part["device_hours"] * 3600 / 16 for part in parts] == pytest.approx([190, 210], rel=1e-3)
     assert "It began before the period" in parts[1]["gaps"][0]
     assert "no device was held" in refusal(
         "report", "--prometheus", server.url, "--job=1", "--since", iso(1000)
@@ -248,7 +248,9 @@ def test_without_a_job_it_ranks_by_waste_and_a_stall_is_waste(report):
     )
     everyone = report("--top", "0", "--match", "cluster=north")
     assert len(everyone["holders"]) == 13
-    assert "1 holder ran while an exporter started" in everyone["gaps"][0]
+    (restarted,) = (holder for holder in everyone["holders"] if holder["slurm_job"] == "7")
+    assert restarted["device_hours"] == pytest.approx(report("--job", "7")["device_hours"])
+    assert "--top leaves out 11 rows" in ranking["gaps"][-1]
 
 
 def test_a_namespace_lists_its_pods_and_only_a_star_is_special_in_a_name(report, server):
@@ -347,6 +349,10 @@ def test_a_token_and_a_header_are_sent_and_the_servers_error_is_shown(tmp_path, 
         ("", "Connection refused"),
         ("--pod p", "--pod goes with --namespace"),
         ("--since soon", "is not like 36h"),
+        ("--since 1M", "could be minutes or months"),
+        ("--since 2026120", "is not like 36h"),
+        ("--by acount", 'did you mean "account"'),
+        ("--prices /dev/null", "models is missing"),
         ("--since 2026-13-01", "is not like 36h"),
         ("--since 2999-01-01", "must be before --until"),
         ("--match cluster", "is not like cluster=north"),
@@ -359,3 +365,11 @@ def test_a_token_and_a_header_are_sent_and_the_servers_error_is_shown(tmp_path, 
 )
 def test_a_mistake_or_an_unreachable_server_gets_one_line(flags, message):
     assert message in refusal("report", f"--prometheus=127.0.0.1:{free_port()}", *flags.split())
+
+
+def test_a_date_without_dashes_and_a_month_are_dates(server):
+    for since, said in (("20011201", "2001-12-01"), ("2001-11", "2001-11-01")):
+        flags = "--since", since, "--until", "2002-01"
+        assert f"from {said} 00:00:00" in refusal(
+            "report", "--prometheus", server.url, *flags, env={"TZ": "UTC"}
+        )

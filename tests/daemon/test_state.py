@@ -264,7 +264,7 @@ def test_a_work_meters_total_does_not_fall_at_a_restart(root, node, tmp_path):
     work = tmp_path / "work"
     tree.write(
         work,
-        {name: json.dumps({"run": "r", "flop": flop, "bytes": 1}) for name, flop in (("a", 5), ("b", 7))},
+        {name: json.dumps({"id": "r", "flop": flop, "bytes": 1}) for name, flop in (("a", 5), ("b", 7))},
     )
     node.start(work={"directory": str(work)})
     node.stop()

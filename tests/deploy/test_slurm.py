@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
 
+from exporter.demo import tree
 from tests.support import needs
 from tests.support.running import COMMAND, Process, eventually
 from tests.support.trees import job_record
@@ -27,10 +30,11 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
 MailProg=/bin/true
+SlurmdParameters=config_overrides
 GresTypes=gpu
 ReturnToService=1
 {hook}
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.2 CPUs=1 Gres=gpu:{gpus}
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.2 CPUs=2 Gres=gpu:{gpus}
 PartitionName=all Nodes=n1 Default=YES
 """
 
@@ -81,7 +85,7 @@ class Cluster:
         self.start(needs.program("munged"), *munge)
         eventually((folder / "munge.socket").exists)
         self.start_exporter = lambda: self.start(
-            COMMAND, "--path.rootfs", root, f"--poll.interval={interval}"
+            COMMAND, "--path.rootfs", root, f"--poll.interval={interval}", f"--state.directory={folder}/accel"
         )
         self.exporter = self.start_exporter()
         self.start(needs.program("slurmctld"), "-D", "-i")
@@ -148,7 +152,7 @@ def test_the_epilog_drains_the_node_after_the_job_that_saw_the_gpu_fail(root, gp
     )
 
 
-def test_a_jobs_report_is_within_one_poll_across_a_restart_and_names_its_unused_gpus(
+def test_a_jobs_report_is_within_one_poll_of_slurms_record_across_a_kill_and_names_its_unused_gpus(
     root, gpus, tmp_path, own
 ):
     poll, watts = 2, [700, 70, 70, 70]
@@ -181,24 +185,71 @@ def test_a_jobs_report_is_within_one_poll_across_a_restart_and_names_its_unused_
         "srun", "--gres=gpu:4", "--chdir=/", "sh", "-c", f"until [ -e {tmp_path}/done ]; do sleep 0.1; done"
     )
     eventually(record.exists)
-    began = time.monotonic()
     eventually(lambda: not record.with_name("999").exists())
 
     def report():
         return json.loads(cluster.run(*ask, "--job=1") or "{}")
 
     eventually(lambda: report().get("device_hours", 0) * 3600 > 4 * poll)
-    cluster.exporter.close()
-    time.sleep(2 * poll)
+    # An array's two tasks, of which the first runs while the exporter is away and the second across its start.
+    cluster.exporter.process.kill()
+    task = f"[ $SLURM_ARRAY_TASK_ID = 4 ] && exec sleep 3; until [ -e {tmp_path}/done ]; do sleep 0.1; done"
+    cluster.run(
+        "sbatch", "--array=4-5", "--gres=gpu:1", "--job-name=a b", "--output=/dev/null", "--wrap", task
+    )
+    eventually(record.with_name("2").exists, 60)
+    time.sleep(poll)
     cluster.start_exporter()
-    eventually(lambda: "restarted" in str(report()["gaps"]))
+    eventually(lambda: "2_5" in cluster.run(*ask))
     (tmp_path / "done").touch()
-    eventually(lambda: not record.exists())
-    seconds = time.monotonic() - began
+    eventually(lambda: not cluster.run("squeue", "--noheader"))
     assert job.process.wait(30) == 0
     time.sleep(poll + 2)
-    found = report()
-    assert found["device_hours"] * 3600 / 4 == pytest.approx(seconds, abs=poll + 0.2)
-    assert found["energy_kwh"] * 3.6e6 / sum(watts) == pytest.approx(seconds, abs=poll + 0.2)
+    found, billed = report(), {row["slurm_job"]: row for row in json.loads(cluster.run(*ask))["holders"]}
+    for number, gpu_count, array in (("1", 4, ""), ("3", 1, "2_4"), ("2", 1, "2_5")):
+        own = cluster.run("squeue", "--noheader", "--states=all", "--array", "--format=%A %S %e")
+        start, end = (
+            datetime.fromisoformat(text) for text in re.search(rf"(?m)^{number} (\S+) (\S+)", own).groups()
+        )
+        assert billed[number]["device_hours"] * 3600 / gpu_count == pytest.approx(
+            (end - start).seconds, abs=poll
+        )
+        assert (billed[number]["array_task"], billed[number]["job_name"]) == (array, "a b" if array else "sh")
+    assert found["energy_kwh"] * 1000 / sum(watts) == pytest.approx(
+        found["device_hours"] / 4, abs=poll / 3600
+    )
+    assert json.loads(cluster.run(*ask, "--job=2_4"))["device_hours"] == billed["3"]["device_hours"]
     assert found["advice"][0] == "GPUs 1 to 3 were never used."
     assert "user root, partition all" in cluster.run(*ask[:-1], "--job=1")
+
+
+def test_a_list_of_gpus_that_timed_out_is_not_kept_and_no_job_gets_a_guessed_gpu(
+    root, gpus, stepper, tmp_path
+):
+    first, second = gpus.add(minor=0), gpus.add(minor=1)
+    listed = "".join(
+        f"echo 'Gres Name=gpu Type=x Count=1 Index={n} File=/dev/nvidia{1 - n} Links='\n" for n in range(2)
+    )
+
+    def prolog(job, slurmd):
+        tree.write(
+            tmp_path,
+            {"slurmd": f"#!/bin/sh\n{slurmd}", "squeue": "#!/bin/sh\nexit 1", "scontrol": "#!/bin/sh"},
+        )
+        for name in ("slurmd", "squeue", "scontrol"):
+            (tmp_path / name).chmod(0o755)
+        variables = {"PATH": tmp_path, "ACCEL_JOB_RECORDS": root / "run/accel-exporter/jobs"}
+        subprocess.run(
+            SCRIPTS / "prolog.sh", env=variables | {"SLURM_JOB_ID": str(job), "SLURM_JOB_GPUS": str(job - 1)}
+        )
+
+    poll = stepper()
+    # The status with which `timeout` ends.
+    prolog(1, "exit 124")
+    assert not poll().find("accel_allocation_info")
+    assert "slurmd -G did not answer" in poll.problems()
+    prolog(2, listed)
+    assert {s.labels["slurm_job"]: s.labels["device"] for s in poll().find("accel_allocation_info")} == {
+        "1": second,
+        "2": first,
+    }

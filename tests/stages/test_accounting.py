@@ -1,5 +1,6 @@
 import random
 import sys
+import time
 
 import pytest
 
@@ -8,11 +9,12 @@ from tests.support import nvml
 from tests.support.kubelet import pod
 from tests.support.metrics import Metrics, increase
 from tests.support.running import run
-from tests.support.trees import A, B, amd_card, job_record, kfd_partitions
+from tests.support.trees import A, B, amd_card, job_record, kfd_partitions, run_in
 
 HELD, ENERGY = "accel_workload_allocated_seconds_total", "accel_workload_energy_joules_total"
 BUSY, ACTIVITY = "accel_workload_busy_seconds_total", "accel_workload_activity_seconds_total"
 SHARE, VERDICT = "accel_workload_share_ratio", "accel_workload_bottleneck_seconds_total"
+UNBILLED = "accel_unbilled_seconds_total"
 GPU0 = "GPU-00000000-1111-2222-3333-444444444444"
 # Without its counter, a GPU's energy is summed on the test's clock.
 SUMMED = {"field83": None, "gpm": 0}
@@ -59,7 +61,7 @@ def test_a_partition_is_weighted_by_its_size(root, gpus, kubelet, watch):
     metrics = after.poll()
     assert metrics.by("pod", HELD) == near({"small": 100, "large": 300, "quarter": 175, "npu": 175})
     assert metrics(ENERGY, pod="small") == near(300 * 100)
-    assert metrics(ACTIVITY, pod="small") is None
+    assert metrics.by("activity", ACTIVITY, pod="small") == near({"busy": 0, "idle": 100})
 
 
 def test_the_holders_of_a_shared_device_never_have_more_than_it_whatever_comes_and_goes(
@@ -166,3 +168,102 @@ def test_no_holder_of_the_demo_is_busy_for_longer_than_it_holds():
     for sample in busy:
         held = metrics(HELD, **{key: text for key, text in sample.labels.items() if key != "activity"})
         assert sample.value <= held + 1e-9
+
+
+def test_a_mig_instance_with_a_process_or_with_memory_in_use_is_not_known_to_be_idle(gpus, kubelet, watch):
+    slices = (
+        nvml.mig(0, 7, uuid="MIG-seen")
+        | nvml.mig(1, 8, used=4000, uuid="MIG-hidden")
+        | {"mig0.process0": "100 4096 0"}
+    )
+    gpus.add(**SUMMED | slices)
+    kubelet.pods = [pod("seen", "MIG-seen"), pod("hidden", "MIG-hidden")]
+    after = watch()
+    after(50)
+    assert not after.poll().find(ACTIVITY)
+
+
+def test_a_job_pays_all_beside_an_idle_service(root, gpus, watch):
+    run_in(root, gpus, "0::/pbs_jobs.service/jobid/4711.server")
+    gpus.set(0, process1="200 4194304 0")
+    tree.write(root / "proc/200", {"cgroup": "0::/system.slice/gdm.service"})
+    after = watch()
+    after(105)
+    assert after.poll().by("pbs_job", HELD) == near({"4711.server": 100})
+
+
+def test_a_full_encoder_is_use_and_a_radeon_that_only_reads_as_busy_is_waste(root, gpus, kubelet, watch):
+    gpus.add(**SUMMED, utilization=1, encoder=99, power=90_000)
+    card = amd_card(root, product_name="AMD Radeon RX 7900 XTX", gpu_busy_percent=100, mem_busy_percent=0)
+    tree.hwmon(card, power1_average=110 * 10**6, power1_cap=339 * 10**6, power1_cap_default=339 * 10**6)
+    kubelet.pods = [pod("video", GPU0), pod("model", A)]
+    after = watch()
+    after(105)
+    assert after.poll().by("pod", ACTIVITY, activity="idle") == pytest.approx(
+        {"video": 1, "model": 100}, rel=0.02
+    )
+    assert after.poll().by("kind", VERDICT, pod="video").keys() == {"saturated"}
+
+
+def test_the_pods_that_use_a_reserved_gpu_are_charged_and_not_its_reservation(root, gpus, kubelet, watch):
+    gpus.add(**SUMMED, process0="100 4096 30", process1="101 4096 30")
+    kubelet.pods = [pod("reservation", GPU0) | {"namespace": "kai-resource-reservation"}]
+    for number in range(2):
+        tree.process(root, 100 + number, pod=f"team/p{number}")
+    after = watch()
+    after(105)
+    assert after.poll().by("pod", HELD) == near({"p0": 50, "p1": 50})
+
+
+def test_while_the_kubelet_is_away_a_pod_that_stays_is_charged_and_one_that_goes_is_stated(
+    root, kubelet, watch
+):
+    amd_card(root)
+    amd_card(root, B, 1)
+    kubelet.pods = [pod("stays", A), pod("goes", B)]
+    after = watch()
+    after(55)
+    kubelet.close()
+    after(100)
+    kubelet.pods.pop()
+    kubelet.start()
+    after(50)
+    metrics = after.poll()
+    assert metrics(HELD, pod="stays") == near(200)
+    assert 50 <= metrics(HELD, pod="goes") <= 62
+    assert metrics(HELD, pod="goes") + metrics(UNBILLED, cause="unknown_holder") == pytest.approx(155, abs=3)
+
+
+def test_holders_past_the_limit_are_stated_and_those_that_have_left_wait_for_a_scrape(root, kubelet, watch):
+    amd_card(root)
+    after = watch(workloads={"limit": 3, "linger": "10s"})
+    after.poll.engine.last_scrape = lambda: 0
+    for number in range(10):
+        kubelet.pods = [pod(f"p{number}-{n}", f"{A}::{n}") for n in range(4)]
+        after(20)
+    kubelet.pods = []
+    after(600)
+    metrics = after.poll()
+    assert len(metrics.find(HELD)) == 3
+    assert sum(sample.value for sample in metrics.find(HELD) + metrics.find(UNBILLED, cause="limit")) == near(
+        200
+    )
+    after.poll.engine.last_scrape = time.monotonic
+    after(25)
+    assert not after.poll().find(HELD) + after.poll().find(UNBILLED)
+
+
+def test_jobs_that_follow_each_other_while_the_exporter_is_stopped_each_pay_their_own_time(
+    root, gpus, watch, clock, monkeypatch
+):
+    gpus.add(**SUMMED)
+    monkeypatch.setattr(time, "time", lambda: 1.8e9 + time.monotonic())
+    after = watch()
+    after(30)
+    end = job_record(root, 1, "0", start=time.time())
+    after(20)
+    clock.seconds += 100
+    end(time.time())
+    job_record(root, 2, "0", start=time.time() + 50)
+    clock.seconds += 350
+    assert after.poll().by("slurm_job", HELD) == near({"1": 120, "2": 300})

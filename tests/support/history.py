@@ -13,12 +13,15 @@ class History:
     def __init__(self):
         self._series = defaultdict(list)
 
-    def scrape(self, text, time, **labels):
+    def scrape(self, text, time, families="device_info", **labels):
         more = ",".join(f"{name}={json.dumps(value)}" for name, value in labels.items())
         for name, own, value in re.findall(
-            r"(?m)^(accel_(?:workload|alloc|busy|energy)\w+)\{(.*)\} (\S+)$", text
+            rf"(?m)^(accel_(?:workload|alloc|busy|energy|unbilled|{families})\w*)\{{(.*)\}} (\S+)$", text
         ):
             self._series[f"{name}{{{more},{own}}}"].append(f"{value} {time:.3f}")
+
+    def add(self, series, value, time):
+        self._series[series] = sorted({*self._series[series], f"{value} {time:.3f}"})
 
     def lines(self):
         for series, samples in sorted(self._series.items()):

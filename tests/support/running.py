@@ -90,10 +90,13 @@ class Stepper:
         self._exposition = Exposition(config.settings)
 
     def __call__(self):
+        return Metrics(self.text())
+
+    def text(self):
         self.snapshot = self.engine.poll(wait_for_all=True)
         while self._state and self._state.busy:
             time.sleep(0.001)
-        return Metrics(render(self._exposition.encode(self.snapshot), openmetrics=False).decode())
+        return render(self._exposition.encode(self.snapshot), openmetrics=False).decode()
 
     def until(self, condition):
         return eventually(lambda: condition(metrics := self()) and metrics)

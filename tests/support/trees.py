@@ -125,12 +125,19 @@ def run_in(root, gpus, cgroup, pid=100, **files):
 
 
 def job_record(root, job, gpus, **fields):
-    """As the prolog writes it. Returns what the epilog does."""
+    """As the prolog writes it. Returns what the epilog does: with a time, today's, and without one that of 0.2.0."""
     fields = {"user": "ada", "account": "physics", "partition": "gpu", "gpus": gpus} | fields
     tree.write(
         root, {f"run/accel-exporter/jobs/{job}": "\n".join(f"{key}={value}" for key, value in fields.items())}
     )
-    return (root / f"run/accel-exporter/jobs/{job}").unlink
+    record = root / f"run/accel-exporter/jobs/{job}"
+
+    def end(moment=None):
+        if moment:
+            tree.write(record.parent, {f".ended/{moment}.{job}": f"{record.read_text()}\nend={moment}"})
+        record.unlink()
+
+    return end
 
 
 def until_read(path, value):

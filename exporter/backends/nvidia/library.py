@@ -200,6 +200,14 @@ def nvmlDeviceGetGpuFabricInfo(pointer: Any) -> Any:
     return info
 
 
+def nvmlDeviceGetUnrepairableMemoryFlag_v1(pointer: Any) -> int:
+    """By nvml.h the struct is the flag alone. The binding puts a version before it, and so would never see it set."""
+    flag = (ctypes.c_uint * 2)()
+    if result := nvml._nvmlGetFunctionPointer("nvmlDeviceGetUnrepairableMemoryFlag_v1")(pointer, flag):
+        raise nvml.NVMLError(result)
+    return int(flag[0])
+
+
 def nvmlDeviceGetSramEccErrorStatus(pointer: Any) -> Any:
     status = nvml.c_nvmlEccSramErrorStatus_v1_t()
     nvml.nvmlDeviceGetSramEccErrorStatus(pointer, ctypes.byref(status))

@@ -15,6 +15,8 @@ from exporter.model.device import Partition
 from exporter.model.metric import Reading, known
 
 MEMORY_SLICES = 8
+# The captured H200's instances without a process use 22 MiB, which is under half of this share of the smallest.
+EMPTY = 0.01
 
 
 class Instances:
@@ -81,7 +83,7 @@ class _Instance:
     def read(self, members: dict[tuple[int, str], Calls]) -> Iterator[Reading]:
         for key, calls in self._members.items():
             calls.handle = members[key].handle
-        yield from usage.memory(self._first, self._id)
+        yield from (memory := list(usage.memory(self._first, self._id)))
         for reading in gpm.read(self._gpu, self._number) if self._has_gpm else ():
             yield reading
             # NVML has no utilization under MIG, and this is the same quantity.
@@ -89,3 +91,7 @@ class _Instance:
                 yield m.UTILIZATION(reading.value, partition=self._id)
         for processes in self._processes:
             yield from processes.read()
+        # In a container NVML may hide others' processes, and their memory still shows.
+        if not self._has_gpm and memory and all(processes.none for processes in self._processes):
+            used, total = (reading.value or 0 for reading in memory)
+            yield m.UNUSED(1 if used < EMPTY * total else None, partition=self._id)

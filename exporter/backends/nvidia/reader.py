@@ -216,7 +216,7 @@ class NvidiaReader:
             yield m.FAN_DUTY(percent and min(percent / 100, 1), str(fan + 1))
 
     def _read_repairs(self) -> Iterator[Reading]:
-        yield nvidia.UNREPAIRABLE(self._ask(nvml.nvmlDeviceGetUnrepairableMemoryFlag_v1), "dram")
+        yield nvidia.UNREPAIRABLE(self._ask(library.nvmlDeviceGetUnrepairableMemoryFlag_v1), "dram")
         if status := self._ask(library.nvmlDeviceGetSramEccErrorStatus):
             yield nvidia.UNREPAIRABLE(status.bThresholdExceeded, "sram")
 

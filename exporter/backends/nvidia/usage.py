@@ -47,17 +47,15 @@ class Processes:
         self._calls = calls
         self._partition = partition
         self._seen_until = 0
+        # Whether NVML has just said that there is no process.
+        self.none = False
 
     def read(self) -> Iterator[Reading]:
         calls = self._calls
-        held = {
-            process.pid: process.usedGpuMemory
-            for kind in (
-                nvml.nvmlDeviceGetGraphicsRunningProcesses,
-                nvml.nvmlDeviceGetComputeRunningProcesses,
-            )
-            for process in calls(kind) or ()
-        }
+        kinds = nvml.nvmlDeviceGetGraphicsRunningProcesses, nvml.nvmlDeviceGetComputeRunningProcesses
+        graphics, compute = map(calls, kinds)
+        held = {process.pid: process.usedGpuMemory for process in (*(graphics or ()), *(compute or ()))}
+        self.none = compute is not None and not held
         if not held:
             return
         busy = self._busy()

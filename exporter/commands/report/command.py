@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import json
-import math
 import os
 import re
-import time
-from collections.abc import Mapping
-from contextlib import suppress
-from datetime import datetime
-from typing import Any
 
-from exporter.commands.report import forms, gather, page, words
+from exporter.commands.report import forms, gather, groups, page, period, prices, words
 from exporter.commands.report.model import Report
-from exporter.commands.report.queries import Scope, Store, one_of, quoted
+from exporter.commands.report.selectors import Scope
+from exporter.commands.report.store import Store, one_of, quoted
 from exporter.commands.shared import address, client, flags, output
-from exporter.config import document
 from exporter.config.flags import variable
 from exporter.model.metric import LABEL_NAME
 from exporter.util import user_files
@@ -25,8 +18,6 @@ from exporter.util.errors import UserError
 
 FORMS = {"text": forms.as_text, "json": forms.as_json, "csv": forms.as_csv, "html": page.as_html}
 PROMETHEUS_PORT = 9090
-DAY = 86400
-LONGEST_PERIOD = 3660 * DAY
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,10 +25,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--prometheus", metavar="URL", help="the server, with user:password@ if it needs them"
     )
     subject = parser.add_mutually_exclusive_group()
-    subject.add_argument("--job", metavar="ID", help="a Slurm, PBS or LSF job")
+    subject.add_argument(
+        "--job", metavar="ID", help="a Slurm, PBS or LSF job; a Slurm array, or its task as 123_4"
+    )
     subject.add_argument("--namespace", metavar="NS")
     parser.add_argument("--pod", help="a pod of that namespace; a * stands for anything, as in trainer-*")
-    parser.add_argument("--since", help="such as 36h or 2026-03-01 (default: 30d for a job or pod, else 7d)")
+    parser.add_argument(
+        "--since", help="such as 36h, 2026-03 or 2026-03-01 (default: 30d for a job or pod, else 7d)"
+    )
     parser.add_argument("--until", help="the same for the period's end (default: now)")
     parser.add_argument(
         "--match", metavar="LABEL=VALUE", action="append", default=[], help="such as cluster=north"
@@ -46,9 +41,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--top",
         metavar="N",
         type=flags.count,
-        default=20,
-        help="rows to show; 0 ranks every job (default 20)",
+        help="rows to show, or 0 for all (default: 20 in text and HTML, all in CSV and JSON)",
     )
+    parser.add_argument("--by", metavar="KEY[,KEY]", help=f"totals by {', '.join(groups.KEYS)} or label:NAME")
+    parser.add_argument("--prices", metavar="FILE", help="add money; see docs/workloads.md")
     forms = "text", "json", "csv", "html"
     parser.add_argument(
         "--format", choices=forms, type=str.lower, help="default: by the end of --output, else text"
@@ -63,24 +59,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    server = _server(arguments)
-
-    def ask(path: str, form: Mapping[str, object]) -> Any:
-        try:
-            return server.ask(path, form)
-        except client.Refused as error:
-            with suppress(ValueError, LookupError, TypeError):
-                error = client.Refused(f"{error}: {json.loads(error.body)['error']:.300}", b"")
-            raise error from None
-
-    report = _report(Store(ask), arguments)
-    suffix = os.path.splitext(arguments.output)[1][1:].lower()
-    form = arguments.format or (suffix if suffix in FORMS else "text")
-    output.write(
-        arguments.output,
-        FORMS[form](report, arguments.top or len(report.devices or report.holders)).encode(errors="replace"),
-    )
-    for gap in report.gaps if form == "csv" else ():
+    form = arguments.format or output.format_of(arguments.output, FORMS)
+    report = _report(Store(_server(arguments)), arguments)
+    output.write(arguments.output, FORMS[form](report, arguments.top).encode(errors="replace"))
+    for gap in forms.chosen(report, arguments.top)[1] if form == "csv" else ():
         output.tell(f"accel-exporter: {gap}")
     output.confirm(arguments.output)
     return 0
@@ -90,43 +72,36 @@ def _report(store: Store, arguments: argparse.Namespace) -> Report:
     job, namespace, pod = (_name(flag, vars(arguments)[flag]) for flag in ("job", "namespace", "pod"))
     if pod and not namespace:
         raise UserError("--pod goes with --namespace")
-    end = _moment("--until", arguments.until, time.time()) if arguments.until else time.time()
-    start = (
-        _moment("--since", arguments.since, end) if arguments.since else end - (30 if job or pod else 7) * DAY
+    when = period.read(arguments.since, arguments.until, 30 if job or pod else 7)
+    common, by = (
+        ",".join(map(_matcher, arguments.match)),
+        () if arguments.by is None else groups.keys(arguments.by),
     )
-    if not 1 <= end - start <= LONGEST_PERIOD:
-        raise UserError("--since must be before --until, by a second at least and ten years at most")
-    common = ",".join(map(_matcher, arguments.match))
-
-    def scope(*matchers: str) -> Scope:
-        return Scope(
-            [",".join(filter(None, (common, one))) for one in matchers], round(end, 3), math.ceil(end - start)
-        )
-
+    priced = None if arguments.prices is None else prices.read(arguments.prices)
     if job:
-        title = f"Job {job}"
-        # PBS adds its server's name to a job's number.
-        pbs = one_of((job,))[:-1] + r'(\\..*)?"'
-        report = gather.of_job(
-            store, scope(f"slurm_job={quoted(job)}", f"pbs_job=~{pbs}", f"lsf_job={quoted(job)}"), title
-        )
-    elif pod:
-        title = f"Pod {namespace}/{pod}"
-        report = gather.of_job(
-            store, scope(f"namespace={quoted(namespace)},pod=~{one_of([pod], stars=True)}"), title
-        )
+        title, matchers = f"Job {job}", gather.job_matchers(store, common, when, job)
     elif namespace:
-        title = f"Namespace {namespace}"
-        report = gather.of_holders(store, scope(f"namespace={quoted(namespace)}"), title)
+        title = f"Pod {namespace}/{pod}" if pod else f"Namespace {namespace}"
+        pods = one_of([pod], stars=True) if pod else '".+"'
+        # Without `honor_labels` ours are renamed, and every series has the exporter's own namespace and pod.
+        ours = 'exported_pod="",slurm_job="",pbs_job="",lsf_job="",unit=""'
+        matchers = [
+            f"namespace={quoted(namespace)},pod=~{pods},{ours}",
+            f"exported_namespace={quoted(namespace)},exported_pod=~{pods}",
+        ]
     else:
-        title, everyone = "Jobs and pods", scope("")
-        chosen = gather.most_wasteful(store, everyone, arguments.top) if arguments.top else []
-        heading = "The jobs and pods that wasted the most" if chosen else "All jobs and pods, by waste"
-        report = gather.of_holders(store, everyone._replace(matchers=chosen or everyone.matchers), heading)
+        title, matchers = "All jobs and pods" if by else "All jobs and pods, by waste", [""]
+    question = gather.Question(
+        store, Scope(matchers, common), when, f"{title}, by {' and '.join(by)}" if by else title, priced, by
+    )
+    report = (
+        gather.of_job(question)
+        if (job or pod) and not by
+        else gather.of_holders(question, whole_fleet=not (job or namespace))
+    )
     if report is None:
-        raise UserError(
-            f"{title}: no device was held from {words.moment(start)} to {words.moment(end)}; check the name and --since"
-        )
+        said = f"{title}: no device was held from {words.moment(when.start)} to {words.moment(when.end)}; check the name and --since"
+        raise UserError(". ".join((said, *sorted(store.warnings))))
     return report
 
 
@@ -141,19 +116,6 @@ def _matcher(text: str) -> str:
     if not (equals and LABEL_NAME.fullmatch(label.strip()) and value.isprintable()):
         raise UserError(f"--match: {text!r:.60} is not like cluster=north")
     return f"{label.strip()}={quoted(value.strip().strip(chr(34)))}"
-
-
-def _moment(flag: str, text: str, before: float) -> float:
-    """A time so long `before`, or a date. One without a zone is local."""
-    try:
-        if re.match(r"\s*\d{4}-", text):
-            return datetime.fromisoformat(re.sub("Z$", "+00:00", text.strip().upper())).timestamp()
-        seconds: float = document.convert(text, document.Seconds, flag)
-        if 0 <= seconds <= LONGEST_PERIOD:
-            return before - seconds
-    except (ValueError, OverflowError):
-        pass
-    raise UserError(f"{flag}: {text!r:.60} is not like 36h, 7d, 2026-03-01 or 2026-03-01T12:00Z")
 
 
 def _server(arguments: argparse.Namespace) -> client.Server:

@@ -6,23 +6,33 @@ import csv
 import io
 import json
 import re
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
 from exporter.commands.report import words
-from exporter.commands.report.model import DeviceRow, HolderRow, Report, Usage
+from exporter.commands.report.model import Capacity, DeviceRow, GroupRow, HolderRow, Report, Row, Usage
+from exporter.commands.report.prices import Prices
 from exporter.commands.report.words import figure, percent
 from exporter.commands.shared import reports
+from exporter.model.allocation import Holder
 from exporter.model.verdicts import KINDS
 from exporter.util.text import counted, printable
 
 VERSION = 1
 HOUR, KWH, GIB = 3600, 3.6e6, 2**30
 MAX_STRAGGLERS = 8
-FIGURES = ("Device-hours", "Idle", "Wasted hours", "kWh", "Peak GiB", "Delivered")
+FIGURES = ("Device-hours", "Idle", "Wasted hours", "kWh", "Peak GiB", "MFU")
+USUAL_ROWS = 20
+NO_COLUMN = ("container", "process", "unit")
 
 
-def figures(usage: Usage) -> tuple[str, ...]:
+def headings(report: Report) -> tuple[str, ...]:
+    return (*FIGURES, f"Cost {report.prices.currency}".strip()) if report.prices else FIGURES
+
+
+def figures(usage: Usage, prices: Prices | None) -> tuple[str, ...]:
+    cost = _money(usage, prices).get("cost")
     return (
         figure(usage.held, HOUR),
         percent(usage.idle_share),
@@ -30,16 +40,15 @@ def figures(usage: Usage) -> tuple[str, ...]:
         figure(usage.joules, KWH),
         figure(usage.peak_memory, GIB),
         percent(usage.delivered_share),
+        *([words.UNKNOWN if cost is None else f"{cost:,.2f}"] if prices else []),
     )
 
 
 def summary(report: Report) -> str:
-    nodes = counted(len({row.node for row in report.devices}), "node")
-    size = (
-        f"{counted(len(report.devices), 'device')} on {nodes}"
-        if report.devices
-        else counted(len(report.holders), "holder")
-    )
+    if report.devices:
+        size = f"{counted(len(report.devices), 'device')} on {counted(len({row.node for row in report.devices}), 'node')}"
+    else:
+        size = counted(len(report.rows), "group" if report.groups else "holder")
     period = f"{words.moment(report.start)} to {words.moment(report.end)} ({words.duration(report.end - report.start)})"
     return ", ".join(filter(None, (report.details, size, period)))
 
@@ -69,6 +78,7 @@ def sections(report: Report) -> dict[str, list[str]]:
     elif report.devices and not found:
         found = [report.no_straggler]
     every = {
+        "Capacity": [_capacity(report.capacity)] if report.capacity else [],
         "Straggler": found,
         "Advice": report.advice,
         "Health findings": findings or ["None."],
@@ -77,17 +87,39 @@ def sections(report: Report) -> dict[str, list[str]]:
     return {heading: lines for heading, lines in every.items() if lines}
 
 
-def table(report: Report, most: int) -> tuple[list[tuple[str, ...]], str]:
+def _capacity(fleet: Capacity) -> str:
+    parts = {"held": fleet.held, "free": fleet.free, "lost to failed devices": fleet.failed}
+    parts |= {"not counted": fleet.uncounted} if fleet.uncounted else {}
+    said = ", ".join(
+        f"{figure(seconds, HOUR)} {name} ({seconds / fleet.fleet:.0%})" for name, seconds in parts.items()
+    )
+    services = (
+        f" Services, which have no row, held {figure(fleet.services, HOUR)} of them."
+        if fleet.services
+        else ""
+    )
+    return f"Of {words.hours(fleet.fleet)}: {said}.{services}"
+
+
+def table(report: Report, top: int | None) -> tuple[list[tuple[str, ...]], str]:
     """The heading and the rows, and what was left out."""
 
     def cells(usage: Usage) -> tuple[str, ...]:
-        return *figures(usage), next((kind for kind, _ in verdicts(usage)), words.UNKNOWN)
+        return *figures(usage, report.prices), next((kind for kind, _ in verdicts(usage)), words.UNKNOWN)
 
+    most = USUAL_ROWS if top is None else top or len(report.rows)
     rows: list[tuple[str, ...]]
-    if report.holders:
-        head: tuple[str, ...] = ("Holder", "Account", "Devices")
+    head: tuple[str, ...]
+    if report.groups:
+        head = *(key.removeprefix("label:").capitalize() for key in report.groups[0].keys), "Holders"
         rows = [
-            (row.holder.title, row.holder.account or "-", f"{row.devices:,}", *cells(row.usage))
+            (*(text or "-" for text in row.keys.values()), f"{row.holders:,}", *cells(row.usage))
+            for row in report.groups[:most]
+        ]
+    elif report.holders:
+        head = "Holder", "Account", "Devices"
+        rows = [
+            (row.title, row.holder.account or "-", f"{row.devices:,}", *cells(row.usage))
             for row in report.holders[:most]
         ]
     else:
@@ -106,16 +138,16 @@ def table(report: Report, most: int) -> tuple[list[tuple[str, ...]], str]:
             )
             for row in devices
         ]
-    more = len(report.holders or report.devices) - len(rows)
+    more = len(report.rows) - len(rows)
     return [
-        (*head, *FIGURES, "Mostly"),
+        (*head, *headings(report), "Mostly"),
         *rows,
-    ], f"{more:,} that wasted less are only in the CSV and JSON forms." if more else ""
+    ], f"{more:,} more are in the totals. --top 0 lists them all." if more else ""
 
 
-def as_text(report: Report, most: int) -> str:
+def as_text(report: Report, top: int | None) -> str:
     lines = [report.title, summary(report), *([reports.SIMULATED] if report.simulated else []), ""]
-    lines += reports.table([FIGURES, figures(report.usage)]).split("\n")
+    lines += reports.table([headings(report), figures(report.usage, report.prices)]).split("\n")
     lines += (
         "",
         "Time by verdict",
@@ -123,7 +155,7 @@ def as_text(report: Report, most: int) -> str:
     )
     for heading, sentences in sections(report).items():
         lines += heading, *(f"  {sentence}" for sentence in sentences)
-    rows, left_out = table(report, most)
+    rows, left_out = table(report, top)
     return (
         "\n".join(map(printable, (*lines, "", *reports.table(rows).split("\n"), *filter(None, [left_out]))))
         + "\n"
@@ -145,33 +177,75 @@ def _numbers(usage: Usage) -> dict[str, float | None]:
     }
 
 
-def _names(row: DeviceRow | HolderRow) -> dict[str, Any]:
+def _money(usage: Usage, prices: Prices | None) -> dict[str, Any]:
+    """Without a price for each of its models, it has no cost."""
+    if prices is None:
+        return {}
+    devices = None if usage.unpriced else round(usage.cost or 0, 6)
+    energy = None if prices.kwh is None or usage.joules is None else round(prices.kwh * usage.joules / KWH, 6)
+    cost = None if devices is None else round(devices + (energy or 0), 6)
+    unpriced = round(usage.unpriced / HOUR, 9)
+    return {
+        "device_cost": devices,
+        "energy_cost": energy,
+        "cost": cost,
+        "currency": prices.currency,
+        "unpriced_hours": unpriced,
+    }
+
+
+def _names(row: Row) -> dict[str, Any]:
     if isinstance(row, DeviceRow):
         return {
             name: getattr(row, name) for name in ("node", "gpu_id", "vendor", "device", "partition", "model")
         }
-    labels = row.holder._asdict()
-    return {name: labels[name] for name in labels if name not in ("container", "process", "unit")} | {
-        "devices": row.devices
+    if isinstance(row, GroupRow):
+        return dict(row.keys)
+    labels = {
+        name: text for name, text in zip(Holder._fields, row.holder, strict=True) if name not in NO_COLUMN
     }
+    return labels | {"devices": row.devices}
+
+
+def _more(row: Row) -> dict[str, Any]:
+    """The fields that follow those of release 0.2.0, whose columns keep their places."""
+    uncounted = {"uncounted_hours": round(row.usage.uncounted / HOUR, 9)}
+    if isinstance(row, HolderRow):
+        return uncounted | {"array_task": row.array, "job_name": row.name}
+    return uncounted | ({"holders": row.holders} if isinstance(row, GroupRow) else {})
+
+
+def chosen(report: Report, top: int | None) -> tuple[Sequence[Row], list[str]]:
+    """The rows of the CSV and JSON forms, and their gaps."""
+    if report.devices or not top or top >= len(report.rows):
+        return report.rows, report.gaps
+    rest = report.rows[top:]
+    cut = f"--top leaves out {counted(len(rest), 'row')}, with {words.hours(sum(row.usage.held for row in rest))}."
+    return report.rows[:top], [*report.gaps, cut]
 
 
 def _hours(seconds: dict[str, float]) -> dict[str, float]:
     return {name: round(value / HOUR, 9) for name, value in seconds.items()}
 
 
-def as_json(report: Report, most: int) -> str:
+def as_json(report: Report, top: int | None) -> str:
     def described(usage: Usage) -> dict[str, Any]:
-        return {
-            **_numbers(usage),
-            "verdict_hours": _hours(usage.verdicts),
-            "finding_hours": _hours(usage.findings),
+        parts = {
+            "verdict_hours": usage.verdicts,
+            "finding_hours": usage.findings,
+            "cause_hours": usage.causes,
         }
+        return (
+            _numbers(usage)
+            | _money(usage, report.prices)
+            | {name: _hours(part) for name, part in parts.items()}
+        )
 
     start, end = (
         datetime.fromtimestamp(t, timezone.utc).isoformat(timespec="seconds")
         for t in (report.start, report.end)
     )
+    rows, gaps = chosen(report, top)
     whole = {
         "version": VERSION,
         "title": report.title,
@@ -179,18 +253,22 @@ def as_json(report: Report, most: int) -> str:
         "end": end,
         "simulated": report.simulated,
     }
-    whole |= described(report.usage) | {"advice": report.advice, "gaps": report.gaps}
+    whole |= described(report.usage) | {"advice": report.advice, "gaps": gaps} | report.more
+    if fleet := report.capacity:
+        whole["capacity"] = _hours(
+            {f"{name}_hours": getattr(fleet, name) for name in ("fleet", *fleet.__struct_fields__)}
+        )
     if report.devices:
         whole["stragglers"] = [_names(one.device) | {"evidence": one.evidence} for one in report.stragglers]
         whole["no_straggler"] = report.no_straggler or None
-    rows: list[DeviceRow | HolderRow] = [*report.devices, *report.holders]
-    whole["devices" if report.devices else "holders"] = [_names(row) | described(row.usage) for row in rows]
+    kind = "devices" if report.devices else "groups" if report.groups else "holders"
+    whole[kind] = [_names(row) | described(row.usage) | _more(row) for row in rows]
     return json.dumps(whole, indent=2) + "\n"
 
 
-def as_csv(report: Report, most: int) -> str:
+def as_csv(report: Report, top: int | None) -> str:
     evidence = {id(one.device): "; ".join(one.evidence) for one in report.stragglers}
-    every: list[DeviceRow | HolderRow] = [*report.devices, *report.holders]
+    every, gaps = chosen(report, top)
     rows = [
         _names(row)
         | _numbers(row.usage)
@@ -198,8 +276,15 @@ def as_csv(report: Report, most: int) -> str:
         | {"findings": "; ".join(row.usage.findings)}
         | ({"straggler": evidence.get(id(row), "")} if report.devices else {})
         | ({"simulated": "true"} if report.simulated else {})
+        | _more(row)
+        | _money(row.usage, report.prices)
+        | {"gaps": " ".join(gaps) if row is every[0] else ""}
         for row in every
     ]
+    return csv_of(rows)
+
+
+def csv_of(rows: Sequence[Mapping[str, object]]) -> str:
     file = io.StringIO()
     csv.writer(file).writerows([rows[0], *(map(_cell, row.values()) for row in rows)])
     return file.getvalue()

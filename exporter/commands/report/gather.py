@@ -1,125 +1,128 @@
-"""Makes a report from a fixed number of queries, however large the job or the fleet."""
+"""Makes a report from a few dozen queries at most, however large the job or the fleet."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
-from exporter.commands.report import advice, restarts, stragglers, words
+from exporter.commands.report import advice, stragglers, words
+from exporter.commands.report.fleet import Fleet, unbilled_gaps
+from exporter.commands.report.groups import Grouping
 from exporter.commands.report.model import DeviceRow, HolderRow, Report, Usage, total
-from exporter.commands.report.queries import JOBS, PLACE, Labels, Rows, Scope, Store, one_of
+from exporter.commands.report.period import Period
+from exporter.commands.report.prices import Prices
+from exporter.commands.report.selectors import WHO, Place, Scope, holder_of
+from exporter.commands.report.store import Store, one_of, quoted
+from exporter.commands.report.tally import Tally, is_listed
 from exporter.model import catalogue as m
 from exporter.model.allocation import Holder
 from exporter.util.text import counted
 
 POINTS = 120
-# A holder's containers are added up.
-WHO = ("namespace", "pod", *JOBS, "user", "account", "slurm_partition")
-ACCOUNT = (*PLACE, "namespace", "pod", "container", "user", "since")
-Key = tuple[str, ...]
+# The shortest span in which two scrapes are expected.
+TWO_SCRAPES_SECONDS = 130
+CURVES = {
+    "held": (m.WORKLOAD_ALLOCATED, ""),
+    "busy": (m.WORKLOAD_ACTIVITY, 'activity="busy"'),
+    "watts": (m.WORKLOAD_ENERGY, ""),
+}
 
 
-def _key(labels: Labels, by: Sequence[str]) -> Key:
-    return tuple(labels.get(name, "") for name in by)
+class Question(NamedTuple):
+    store: Store
+    scope: Scope
+    period: Period
+    title: str
+    prices: Prices | None = None
+    by: Sequence[str] = ()
+
+    def tally(self, *, detail: bool = False) -> Tally:
+        tally = Tally(self.store, self.scope, self.period, detail=detail, by_model="model" in self.by)
+        if detail or self.prices or "model" in self.by:
+            tally.find_models()
+        if self.prices:
+            tally.apply(self.prices)
+        return tally
+
+    def jobs(self) -> dict[Holder, tuple[str, str]]:
+        """Each Slurm job's place in its array, and its name."""
+        start, _, now = self.period
+        each = self.scope.each("max_over_time", m.WORKLOAD_JOB, now - start)
+        rows = self.store.one(now, f"count by ({','.join(WHO)},job_name,array_job,array_task) {each}")
+        return {
+            holder_of(labels): (
+                "{array_job}_{array_task}".format_map(labels) if "array_task" in labels else "",
+                labels.get("job_name", ""),
+            )
+            for labels, _ in rows
+        }
 
 
-def _usage_queries(scope: Scope, by: Sequence[str]) -> dict[str, str]:
-    return {
-        "activity": scope.gain(m.WORKLOAD_ACTIVITY, (*by, "activity")),
-        "delivered": scope.gain(m.WORKLOAD_DELIVERED, by),
-        "verdicts": scope.gain(m.WORKLOAD_VERDICT, (*by, "kind")),
-        "findings": scope.gain(m.WORKLOAD_FINDING, (*by, "finding", "level")),
-        "peak_memory": scope.highest(m.WORKLOAD_PEAK_MEMORY, by),
-        "simulated": "count(" + scope.last(m.WORKLOAD_UNTIL, 'simulated="true"') + ")",
-    }
+def job_matchers(store: Store, common: str, period: Period, job: str) -> list[str]:
+    """`123_4` is a task of a Slurm array, and `123` all of its tasks. PBS adds its server's name to a job's number."""
+    ids = {job}
+    if match := re.fullmatch(r"(\d+)(?:_(\d+))?", job, re.ASCII):
+        only = f'array_job="{match[1]}"' + (f',array_task="{match[2]}"' if match[2] else "")
+        each = Scope([only], common).each("max_over_time", m.WORKLOAD_JOB, period.now - period.start)
+        ids |= {
+            labels.get("slurm_job", job)
+            for labels, _ in store.one(period.now, f"count by (slurm_job) {each}")
+        }
+    pbs = one_of((job,))[:-1] + r'(\\..*)?"'
+    return [f"slurm_job=~{one_of(sorted(ids))}", f"pbs_job=~{pbs}", f"lsf_job={quoted(job)}"]
 
 
-def _usages(answers: Mapping[str, Rows], by: Sequence[str]) -> dict[Key, Usage]:
-    """Those that held something in the period."""
-    usages: defaultdict[Key, Usage] = defaultdict(Usage)
-    for name in answers.keys() & {*Usage.__struct_fields__, "activity"}:
-        for labels, value in answers[name]:
-            usage, field = usages[_key(labels, by)], labels["activity"] if name == "activity" else name
-            if isinstance(parts := getattr(usage, field), dict):
-                label = (
-                    labels.get("kind") or labels.get("reason") or f"{labels['finding']} ({labels['level']})"
-                )
-                parts |= {label: value} if value > 1e-6 else {}
-            else:
-                setattr(usage, field, (parts or 0) + value)
-    for usage in usages.values():
-        usage.delivering = 0 if usage.delivered is None else usage.held
-    return {key: usage for key, usage in usages.items() if usage.held > 1e-6}
-
-
-def of_job(store: Store, scope: Scope, title: str) -> Report | None:
-    start = scope.end - scope.seconds
-    queries = _usage_queries(scope, PLACE) | {
-        "held": scope.gain(m.WORKLOAD_ALLOCATED, (*ACCOUNT, "part")),
-        "joules": scope.gain(m.WORKLOAD_ENERGY, (*ACCOUNT, "part")),
-        "cycles": scope.gain(m.WORKLOAD_CYCLES, PLACE),
-        "throttled": scope.gain(m.WORKLOAD_THROTTLED, (*PLACE, "reason")),
-        "link_errors": scope.gain(m.WORKLOAD_LINK_ERRORS, PLACE),
-        "share": scope.last(m.WORKLOAD_SHARE),
-        "samples": scope.samples(m.WORKLOAD_SHARE),
-        "until": f"max by ({','.join(ACCOUNT)}) ({scope.last(m.WORKLOAD_UNTIL)})",
-        "meter": f"max by ({','.join(ACCOUNT)}) ({scope.last(m.WORKLOAD_METER)})",
-        "resumed": f"max by ({','.join(ACCOUNT)}) ({scope.last(m.WORKLOAD_RESUMED)})",
-    }
-    answers = store.at(scope.end, queries)
-    usages = _usages(answers, PLACE)
-    if not usages:
-        return None
-    # A device's id or model can be wrong for the first polls, so the series with the most samples counts.
-    by_samples = sorted(answers["samples"], key=lambda row: row[1])
-    identity = {_key(labels, PLACE): labels for labels, _ in by_samples}
-    rows = [
-        DeviceRow(
-            node=key[0],
-            vendor=key[1],
-            device=key[2],
-            partition=key[3],
-            gpu_id=identity.get(key, {}).get("gpu_id", ""),
-            model=identity.get(key, {}).get("model", ""),
-            usage=usage,
+def of_job(question: Question) -> Report | None:
+    store, scope, period = question[:3]
+    fleet, tally = Fleet(store, scope.common, period), question.tally(detail=True)
+    devices: dict[Place, DeviceRow] = {}
+    for entry, usage in tally.entries.items():
+        (gpu_id, model), place = tally.identity(entry), entry[1]
+        row = devices.setdefault(
+            place, DeviceRow(**place._asdict(), gpu_id=gpu_id, model=model, usage=Usage())
         )
-        for key, usage in sorted(usages.items(), key=lambda pair: (_natural(pair[0][0]), pair[0][2:]))
-    ]
-    # Devices are compared on what was counted, before the time of restarts is added.
-    found, why_none = stragglers.find(rows)
-    accounts = {key: group for key, group in _accounts(answers).items() if key[: len(PLACE)] in usages}
-    betweens = {key: restarts.between(group, start, scope.end) for key, group in accounts.items()}
-    for key, between in betweens.items():
-        usage = usages[key[: len(PLACE)]]
-        usage.held += between.held
-        usage.joules = None if usage.joules is None else usage.joules + between.joules
-    every = [account for group in accounts.values() for account in group]
-    first = min(account.since for account in every)
-    last = max(account.until or account.since for account in every)
-    whole = total(usages.values())
+        row.usage.add(usage)
+    rows = sorted(
+        (row for row in devices.values() if row.usage.held > 1e-6),
+        key=lambda row: (_natural(row.node), row.device, row.partition),
+    )
+    if not rows:
+        return None
+    holders = {holder for holder, _ in tally.entries}
+    # The tasks of an array do not wait for each other.
+    found, why_none = (
+        stragglers.find(rows)
+        if len({one.job_id for one in holders}) < 2
+        else ([], "Not looked for among an array's tasks.")
+    )
+    whole, spans = total(row.usage for row in rows), tally.spans or [period[:2]]
     report = Report(
-        title=title,
-        start=max(first, start),
-        end=last,
+        title=question.title,
+        start=max(min(since for since, _ in spans), period.start),
+        end=min(max(until for _, until in spans), period.end),
         usage=whole,
-        details=", ".join(_details(list(identity.values()))),
-        simulated=bool(answers["simulated"]),
+        details=", ".join(
+            _details(holders, question.jobs() if any(one.slurm_job for one in holders) else {})
+        ),
+        simulated=tally.simulated,
+        prices=question.prices,
         devices=rows,
         stragglers=found,
         no_straggler=why_none,
         advice=list(advice.advise(rows, whole)),
     )
-    # Whole steps from a whole second, so that the server's times equal ours.
-    report.step, begin = math.ceil(max(last - report.start, 1) / POINTS), math.ceil(report.start)
-    curves = store.over(scope.curves(report.step), begin, max(last, begin), report.step)
-    report.curves = {labels["curve"]: values for labels, values in curves}
-    if first < start:
-        report.gaps.append("It began before the period, and that part is left out. Give a longer --since.")
-    report.gaps += *_restart_gaps(list(betweens.values())), *_scrape_gaps(report, every)
-    report.gaps += *_missing(list(usages.values()), "devices"), *sorted(store.warnings)
+    _add_curves(report, store, scope)
+    if tally.began_before:
+        report.gaps += (
+            "It began before the period, and that part is left out. Give a longer --since.",
+            *fleet.gaps(),
+        )
+    report.gaps += *tally.gaps, *_scrape_gaps(report, spans), *missing([row.usage for row in rows], "devices")
+    report.gaps += sorted(store.warnings)
     return report
 
 
@@ -127,49 +130,40 @@ def _natural(name: str) -> str:
     return re.sub(r"[0-9]+", lambda digits: digits[0].rjust(12), name)
 
 
-def _accounts(answers: Mapping[str, Rows]) -> dict[Key, list[restarts.Account]]:
-    """By holder and device."""
-    accounts: dict[Key, restarts.Account] = {}
-    for name in ("held", "joules", "share", "until", "meter", "resumed"):
-        for labels, value in answers[name]:
-            if "part" not in labels:
-                since = float(labels.get("since", 0))
-                setattr(accounts.setdefault(_key(labels, ACCOUNT), restarts.Account(since)), name, value)
-    groups: defaultdict[Key, list[restarts.Account]] = defaultdict(list)
-    for key, account in accounts.items():
-        groups[key[:-1]].append(account)
-    return groups
+def _details(holders: set[Holder], jobs: dict[Holder, tuple[str, str]]) -> Iterator[str]:
+    facts = {"name": {name for _, name in jobs.values()}}
+    facts |= {
+        word: {getattr(one, field) for one in holders}
+        for word, field in {"user": "user", "account": "account", "partition": "slurm_partition"}.items()
+    }
+    for word, values in facts.items():
+        if named := sorted(values - {""}):
+            yield f"{word} {' and '.join(named[:3])}"
+    if len(tasks := {array for array, _ in jobs.values() if array}) > 1:
+        yield counted(len(tasks), "task")
 
 
-def _details(identities: Sequence[Labels]) -> Iterator[str]:
-    for label, name in {"user": "user", "account": "account", "slurm_partition": "partition"}.items():
-        if values := sorted({labels[label] for labels in identities if label in labels}):
-            yield f"{name} {' and '.join(values[:3])}"
+def _add_curves(report: Report, store: Store, scope: Scope) -> None:
+    # Whole steps from a whole second, so that the server's times equal ours.
+    report.step, begin = math.ceil(max(report.end - report.start, 1) / POINTS), math.ceil(report.start)
+    function, window = (
+        ("rate", report.step) if report.step >= TWO_SCRAPES_SECONDS else ("irate", TWO_SCRAPES_SECONDS)
+    )
+    query = " or ".join(
+        f'label_replace(sum{scope.each(function, metric, window, only)}, "curve", "{name}", "", "")'
+        for name, (metric, only) in CURVES.items()
+    )
+    report.curves = {
+        labels["curve"]: values
+        for labels, values in store.over(query, begin, max(report.end, begin), report.step)
+    }
 
 
-def _restart_gaps(betweens: Sequence[restarts.Between]) -> Iterator[str]:
-    if longest := max(between.seconds for between in betweens):
-        count, lacking = sum(bool(b.seconds) for b in betweens), sum(b.lacks_energy for b in betweens)
-        energy = (
-            f"Energy lacks it on {lacking:,} of them"
-            if lacking
-            else "So does energy, by the devices' own counters"
-        )
-        yield (
-            f"The exporter restarted under {counted(count, 'device')}, which left up to {words.duration(longest)} "
-            f"uncounted. Hours include that time. {energy}. The other figures leave it out."
-        )
-    if count := sum(bool(between.cut_off) for between in betweens):
-        yield f"The data of {counted(count, 'device')} stop while still held. What followed is left out."
-    if count := sum(between.began_unseen for between in betweens):
-        yield f"{counted(count, 'device')} may have been held before the exporter started. That time is left out."
-
-
-def _scrape_gaps(report: Report, accounts: Sequence[restarts.Account]) -> Iterator[str]:
+def _scrape_gaps(report: Report, spans: Sequence[tuple[float, float]]) -> Iterator[str]:
     times = sorted(report.curves.get("held", {}))
     holes = [(a, b) for a, b in pairwise(times) if b - a > 1.5 * report.step]
     # Between the runs of a requeued job there is nothing to scrape.
-    holes = [(a, b) for a, b in holes if any(one.since < a and b <= (one.until or 0) for one in accounts)]
+    holes = [(a, b) for a, b in holes if any(since < a and b <= until for since, until in spans)]
     if holes:
         a, b = max(holes, key=lambda hole: hole[1] - hole[0])
         yield (
@@ -178,64 +172,58 @@ def _scrape_gaps(report: Report, accounts: Sequence[restarts.Account]) -> Iterat
         )
 
 
-def _missing(usages: Sequence[Usage], things: str) -> Iterator[str]:
-    for field, name in {"busy": "Busy time", "joules": "Energy", "delivered": "Compute delivered"}.items():
-        lacking = sum(getattr(usage, field) is None for usage in usages)
-        if lacking and (lacking < len(usages) or field != "delivered"):
-            yield f"{name} is not known for {lacking:,} of the {len(usages):,} {things}."
+def missing(usages: Sequence[Usage], things: str) -> Iterator[str]:
+    for field, name in {"busy": "Busy time", "joules": "Energy", "delivered": "MFU"}.items():
+        lacking = [usage.held for usage in usages if getattr(usage, field) is None]
+        if lacking and (len(lacking) < len(usages) or field != "delivered"):
+            yield f"{name} is not known for {len(lacking):,} of the {len(usages):,} {things}, with {words.hours(sum(lacking))}."
+    if seconds := sum(usage.unmetered for usage in usages):
+        yield f"Energy leaves out {words.hours(seconds)} in which an exporter could not follow a device's energy."
 
 
-def of_holders(store: Store, scope: Scope, title: str) -> Report | None:
-    queries = _usage_queries(scope, WHO) | {
-        "held": scope.gain(m.WORKLOAD_ALLOCATED, WHO),
-        "joules": scope.gain(m.WORKLOAD_ENERGY, WHO),
-        "devices": f"count by ({','.join(WHO)}) ({scope.highest(m.WORKLOAD_UNTIL, (*WHO, *PLACE))})",
-        "resumed": scope.gain(m.WORKLOAD_RESUMED, WHO),
-    }
-    answers = store.at(scope.end, queries)
-    counts = {_key(labels, WHO): int(value) for labels, value in answers["devices"]}
-    rows = [
-        HolderRow(holder, counts.get(key, 0), usage)
-        for key, usage in _usages(answers, WHO).items()
-        if (holder := Holder(**dict(zip(WHO, key, strict=True)))).pod
-        or any(getattr(holder, job) for job in JOBS)
-    ]
-    if not rows:
+def of_holders(question: Question, *, whole_fleet: bool) -> Report | None:
+    store, scope, period = question[:3]
+    fleet, tally = Fleet(store, scope.common, period), question.tally()
+    usages: defaultdict[Holder, Usage] = defaultdict(Usage)
+    devices: defaultdict[Holder, set[Place]] = defaultdict(set)
+    for (holder, place), usage in tally.entries.items():
+        if is_listed(holder):
+            # A holder's containers are added up.
+            own = holder._replace(container="", process="") if holder.container or holder.process else holder
+            usages[own].add(usage)
+            if usage.held > 1e-6:
+                devices[own].add(place)
+    if not devices:
         return None
-    rows.sort(key=lambda row: (-(row.usage.wasted or 0), row.holder))
-    whole = total(row.usage for row in rows)
+    whole, unbilled = total(usages[holder] for holder in devices), fleet.unbilled(tally)
     report = Report(
-        title=title,
-        start=scope.end - scope.seconds,
-        end=scope.end,
+        title=question.title,
+        start=period.start,
+        end=period.end,
         usage=whole,
-        simulated=bool(answers["simulated"]),
-        holders=rows,
-        advice=list(advice.advise([], whole)),
+        simulated=tally.simulated,
+        prices=question.prices,
     )
-    if restarted := sum(value > 0 for _, value in answers["resumed"]):
-        report.gaps.append(
-            f"{counted(restarted, 'holder')} ran while an exporter started, and the time that it was down is left out "
-            "here. The report of one job or pod includes it."
+    report.capacity = fleet.capacity(tally, unbilled) if whole_fleet else None
+    report.gaps += (
+        *fleet.gaps(),
+        *tally.gaps,
+        *unbilled_gaps(unbilled),
+        *missing([usages[one] for one in devices], "holders"),
+    )
+    if question.by:
+        grouping = Grouping(store, scope.common, period, tally)
+        report.groups = grouping.rows(question.by)
+        report.gaps += grouping.gaps
+    else:
+        jobs = question.jobs() if any(holder.slurm_job for holder in devices) else {}
+        report.holders = [
+            HolderRow(holder, len(own), usages[holder], *jobs.get(holder, ()))
+            for holder, own in devices.items()
+        ]
+        report.holders.sort(
+            key=lambda row: (-round(row.usage.wasted or 0, 3), -round(row.usage.held, 3), row.holder)
         )
-    report.gaps += *_missing([row.usage for row in rows], "holders"), *sorted(store.warnings)
+    report.advice = list(advice.of_holders(report.groups or report.holders, whole))
+    report.gaps += sorted(store.warnings)
     return report
-
-
-def most_wasteful(store: Store, scope: Scope, count: int) -> list[str]:
-    """Matchers for the holders that wasted the most, so that only those are asked about further."""
-    parts = (
-        scope.parts(m.WORKLOAD_ACTIVITY, 'activity="idle"'),
-        scope.parts(m.WORKLOAD_VERDICT, 'kind="stalled"'),
-    )
-    waste = f"sum by ({','.join(WHO)}) ({' or '.join(parts)}) unless on (pod,{','.join(JOBS)}) vector(0)"
-    found = [labels for labels, _ in store.at(scope.end, {"": f"topk({count}, {waste})"})[""]]
-    names = {
-        label: sorted({labels[label] for labels in found if label in labels}) for label in ("pod", *JOBS)
-    }
-    return [
-        ",".join(filter(None, (matcher, f"{label}=~{one_of(values)}")))
-        for label, values in names.items()
-        for matcher in scope.matchers
-        if values
-    ]

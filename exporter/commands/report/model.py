@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+from exporter.commands.report.prices import Prices
 from exporter.model.allocation import Holder
 
-_ADDED = ("busy", "idle", "joules", "delivered", "cycles", "link_errors")
+_ADDED = ("busy", "idle", "joules", "delivered", "cycles", "memory_cycles", "link_errors", "cost")
+_COUNTED = ("held", "delivering", "unmetered", "uncounted", "unpriced")
+_SPLIT = ("verdicts", "throttled", "causes", "findings")
 
 
-class Usage(Struct, kw_only=True):
+class Usage(Struct, kw_only=True, gc=False):
     """Of one device of a job, or of one holder on all its devices."""
 
     held: float = 0
@@ -22,10 +25,18 @@ class Usage(Struct, kw_only=True):
     # The seconds held of the devices that give `delivered`.
     delivering: float = 0
     cycles: float | None = None
+    memory_cycles: float | None = None
     link_errors: float | None = None
+    # The seconds held that `joules` leaves out, and at most how many are left out of `held`.
+    unmetered: float = 0
+    uncounted: float = 0
+    # The price of its device-hours, and the seconds on models without a price.
+    cost: float | None = None
+    unpriced: float = 0
     peak_memory: float | None = None
     verdicts: dict[str, float] = {}
     throttled: dict[str, float] = {}
+    causes: dict[str, float] = {}
     findings: dict[str, float] = {}
 
     @property
@@ -50,24 +61,24 @@ class Usage(Struct, kw_only=True):
         judged = sum(self.verdicts.values())
         return sum(self.verdicts.get(kind, 0) for kind in kinds) / judged if judged else 0
 
+    def add(self, other: Usage) -> None:
+        for name in _COUNTED:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for name in _ADDED:
+            if (value := getattr(other, name)) is not None:
+                setattr(self, name, (getattr(self, name) or 0) + value)
+        if other.peak_memory is not None:
+            self.peak_memory = max(self.peak_memory or 0, other.peak_memory)
+        for name in _SPLIT:
+            sums = getattr(self, name)
+            for key, seconds in getattr(other, name).items():
+                sums[key] = sums.get(key, 0) + seconds
+
 
 def total(usages: Iterable[Usage]) -> Usage:
     whole = Usage()
     for one in usages:
-        whole.held += one.held
-        whole.delivering += one.delivering
-        for name in _ADDED:
-            if (value := getattr(one, name)) is not None:
-                setattr(whole, name, (getattr(whole, name) or 0) + value)
-        if one.peak_memory is not None:
-            whole.peak_memory = max(whole.peak_memory or 0, one.peak_memory)
-        for sums, parts in zip(
-            (whole.verdicts, whole.throttled, whole.findings),
-            (one.verdicts, one.throttled, one.findings),
-            strict=True,
-        ):
-            for key, seconds in parts.items():
-                sums[key] = sums.get(key, 0) + seconds
+        whole.add(one)
     return whole
 
 
@@ -90,6 +101,39 @@ class HolderRow(Struct):
     holder: Holder
     devices: int
     usage: Usage
+    # Such as `123_4`.
+    array: str = ""
+    name: str = ""
+
+    @property
+    def title(self) -> str:
+        return self.holder._replace(slurm_job=self.array or self.holder.slurm_job).title
+
+
+class GroupRow(Struct):
+    """The holders that have the same value for each key of `--by`."""
+
+    keys: dict[str, str]
+    holders: int
+    usage: Usage
+
+    @property
+    def title(self) -> str:
+        return ", ".join(value or "(none)" for value in self.keys.values())
+
+
+class Capacity(Struct, kw_only=True):
+    """Whole-device seconds of the fleet. `services` is the part of `held` that is no job's or pod's."""
+
+    held: float
+    services: float
+    free: float
+    failed: float
+    uncounted: float
+
+    @property
+    def fleet(self) -> float:
+        return self.held + self.free + self.failed + self.uncounted
 
 
 class Straggler(Struct):
@@ -97,8 +141,11 @@ class Straggler(Struct):
     evidence: list[str]
 
 
+Row = DeviceRow | HolderRow | GroupRow
+
+
 class Report(Struct, kw_only=True):
-    """A job or pod has `devices`. A namespace, or a ranking, has `holders`, the most wasteful first."""
+    """A job or pod has `devices`. A namespace, or a ranking, has `holders`, the most wasteful first, or `groups`."""
 
     title: str
     start: float
@@ -108,6 +155,9 @@ class Report(Struct, kw_only=True):
     simulated: bool = False
     devices: list[DeviceRow] = []
     holders: list[HolderRow] = []
+    groups: list[GroupRow] = []
+    capacity: Capacity | None = None
+    prices: Prices | None = None
     stragglers: list[Straggler] = []
     # Why there is no straggler.
     no_straggler: str = ""
@@ -116,3 +166,9 @@ class Report(Struct, kw_only=True):
     # The values of `held`, `busy` and `watts` by time, a `step` apart. A time without data is missing.
     curves: dict[str, dict[float, float]] = {}
     step: float = 0
+    # More fields for the JSON form.
+    more: dict[str, object] = {}
+
+    @property
+    def rows(self) -> Sequence[Row]:
+        return self.devices or self.groups or self.holders

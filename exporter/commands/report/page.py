@@ -24,10 +24,12 @@ def _tag(name: str, *parts: str, kind: str = "") -> str:
     return f"<{name}{attribute}>{''.join(parts)}</{name}>"
 
 
-def as_html(report: Report, most: int) -> str:
+def as_html(report: Report, top: int | None) -> str:
     tiles = (
-        _tag("div", _tag("b", value), name)
-        for name, value in zip(forms.FIGURES, forms.figures(report.usage), strict=True)
+        _tag("div", _tag("b", value), _text(name))
+        for name, value in zip(
+            forms.headings(report), forms.figures(report.usage, report.prices), strict=True
+        )
     )
     body = [
         _tag("h1", _text(report.title)),
@@ -44,13 +46,13 @@ def as_html(report: Report, most: int) -> str:
         _over_time(report, "Power in watts", ("watts",)),
     ]
     body.append(_tag("div", *plots, *_by_row(report), kind="plots"))
-    (head, *rows), left_out = forms.table(report, most)
+    (head, *rows), left_out = forms.table(report, top)
     lines = (
         _tag("tr", *(_tag(cell, _text(text)) for text in row))
         for cell, row in (("th", head), *(("td", r) for r in rows))
     )
     body += (
-        _tag("h2", "Devices" if report.devices else "Holders"),
+        _tag("h2", "Devices" if report.devices else "Totals" if report.groups else "Holders"),
         _tag("div", _tag("table", *lines), kind="wide"),
     )
     body.append(_tag("p", left_out, kind="dim"))
@@ -106,12 +108,20 @@ def _over_time(report: Report, title: str, names: Sequence[str]) -> str:
 
 
 def _by_row(report: Report) -> list[str]:
+    if report.groups:
+        return [
+            _bars(
+                "Device-hours of each",
+                [(r.title, r.usage.held, False) for r in report.groups[:MAX_BARS]],
+                forms.HOUR,
+            )
+        ]
     if report.holders:
         rows = report.holders[:MAX_BARS]
         return [
             _bars(
                 "Wasted hours of each holder",
-                [(r.holder.title, r.usage.wasted, False) for r in rows],
+                [(r.title, r.usage.wasted, False) for r in rows],
                 forms.HOUR,
             )
         ]

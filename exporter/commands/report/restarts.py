@@ -1,69 +1,88 @@
-"""What lies between the accounts of one holder on one device, when the exporter restarted in the middle of a job.
+"""What lies between two accounts of one holder on one device, when an exporter without state restarted under it.
 
 The holder had the device before and after, so that time is held. The device's own energy counter ran on, so its
-energy is known too. Nothing else is known of that time, and nothing is estimated.
+energy is known too. Nothing else is known of that time.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
 from itertools import pairwise
+from typing import NamedTuple
 
-from msgspec import Struct
+from exporter.commands.report.gains import Key, Sample, key_of, samples
+from exporter.commands.report.period import DAY, Period
+from exporter.commands.report.selectors import Scope, holder_of, place_of, since_before
+from exporter.commands.report.store import Labels, Store
+from exporter.model import catalogue as m
 
-# An account that was still open this long before the period's end has lost its last scrapes.
-LATE_SECONDS = 300
-# No device draws this much. More means that its counter was not the same one.
-MAX_WATTS = 5000
-
-
-class Account(Struct):
-    """Its last values."""
-
-    since: float
-    until: float | None = None
-    share: float = 0
-    held: float = 0
-    joules: float | None = None
-    meter: float | None = None
-    resumed: bool = False
-
-
-class Between(Struct):
-    """`seconds` is the longest time that was not counted. `cut_off` accounts end without the holder's leaving."""
-
-    seconds: float = 0
-    held: float = 0
-    joules: float = 0
-    lacks_energy: bool = False
-    cut_off: int = 0
-    began_unseen: bool = False
+# A longer stop is not bridged.
+LONGEST_SECONDS = 7 * DAY
+_FAMILIES = (
+    m.WORKLOAD_ALLOCATED,
+    m.WORKLOAD_ENERGY,
+    m.WORKLOAD_UNTIL,
+    m.WORKLOAD_METER,
+    m.WORKLOAD_RESUMED,
+    m.WORKLOAD_SHARE,
+)
 
 
-def between(accounts: Iterable[Account], start: float, end: float) -> Between:
-    ordered, found = sorted(accounts, key=lambda account: account.since), Between()
-    found.began_unseen = ordered[0].resumed and ordered[0].since > start
-    for earlier, later in pairwise(ordered):
-        until = earlier.until or earlier.since
-        if not earlier.share or later.since <= max(until, start):
-            continue
-        if not later.resumed:
-            found.cut_off += 1
-            continue
-        seconds = later.since - max(until, start)
-        found.seconds, found.held = max(found.seconds, seconds), found.held + earlier.share * seconds
-        joules = _joules(earlier, later, until) if until >= start else None
-        found.joules += joules or 0
-        found.lacks_energy |= joules is None and earlier.joules is not None
-    last = ordered[-1]
-    found.cut_off += bool(last.share) and start < (last.until or last.since) < end - LATE_SECONDS
+class Between(NamedTuple):
+    """The part of one stop that is within the period. `joules` is 0 where the device gives no energy at all."""
+
+    labels: Labels
+    held: float
+    joules: float | None
+
+
+class Restarts(NamedTuple):
+    """`continued` are the accounts that a later one continues. `began_unseen` have no earlier one."""
+
+    betweens: list[Between]
+    continued: set[Key]
+    began_unseen: list[Labels]
+
+
+def find(store: Store, scope: Scope, period: Period) -> Restarts:
+    start, end, now = period
+    last, found = min(end + LONGEST_SECONDS, now), Restarts([], set(), [])
+    query = scope.each("max_over_time", m.WORKLOAD_RESUMED, last - start, f"since!~{since_before(start)}")
+    theirs = scope.of_holders([holder_of(labels) for labels, _ in store.one(last, query)])
+    if not theirs.matchers:
+        return found
+    query = theirs.together("last_over_time", _FAMILIES, last - start + LONGEST_SECONDS)
+    runs: defaultdict[object, list[Sample]] = defaultdict(list)
+    for sample in samples(store, last, query, _FAMILIES).values():
+        runs[holder_of(sample.labels), place_of(sample.labels)].append(sample)
+    for accounts in runs.values():
+        accounts.sort(key=lambda sample: sample.since)
+        if accounts[0].highest(m.WORKLOAD_RESUMED) and start < accounts[0].since < end:
+            found.began_unseen.append(accounts[0].labels)
+        for earlier, later in pairwise(accounts):
+            share, until = (
+                earlier.highest(m.WORKLOAD_SHARE),
+                earlier.highest(m.WORKLOAD_UNTIL) or earlier.since,
+            )
+            if share and later.highest(m.WORKLOAD_RESUMED) and later.since - until <= LONGEST_SECONDS:
+                found.continued.add(key_of(earlier.labels))
+                if (seconds := min(later.since, end) - max(until, start)) > 0:
+                    joules = _joules(earlier, later, share, until)
+                    found.betweens.append(
+                        Between(
+                            later.labels, share * seconds, joules and joules * seconds / (later.since - until)
+                        )
+                    )
     return found
 
 
-def _joules(earlier: Account, later: Account, until: float) -> float | None:
+def _joules(earlier: Sample, later: Sample, share: float, until: float) -> float | None:
+    counted, held = earlier.highest(m.WORKLOAD_ENERGY), earlier.highest(m.WORKLOAD_ALLOCATED) or 0
+    first, second = earlier.highest(m.WORKLOAD_METER), later.highest(m.WORKLOAD_METER)
+    if counted is None:
+        return 0
     # With a share that changed, the account's energy no longer tells what the device's counter stood at.
-    steady = abs(earlier.held - earlier.share * (until - earlier.since)) < 0.2 + 1e-4 * earlier.held
-    if earlier.meter is None or later.meter is None or not steady:
+    if first is None or second is None or abs(held - share * (until - earlier.since)) >= 0.2 + 1e-4 * held:
         return None
-    joules = earlier.share * (later.meter - earlier.meter) - (earlier.joules or 0)
-    return joules if 0 <= joules <= MAX_WATTS * (later.since - until + 1) else None
+    joules = share * (second - first) - counted
+    return joules if 0 <= joules <= m.POWER.highest * (later.since - until + 1) else None

@@ -30,3 +30,7 @@ def figure(value: float | None, per: float = 1) -> str:
 
 def percent(share: float | None) -> str:
     return UNKNOWN if share is None else f"{max(share, 0):.0%}"
+
+
+def hours(seconds: float) -> str:
+    return f"{figure(seconds, 3600)} device-hours"

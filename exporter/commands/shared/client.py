@@ -23,13 +23,13 @@ LONGEST_WAIT = 86400
 class Refused(UserError):
     """The server answered with an error. `body` is the start of what it said."""
 
-    def __init__(self, message: str, body: bytes) -> None:
+    def __init__(self, message: str, status: int, body: bytes) -> None:
         super().__init__(message)
-        self.body = body
+        self.status, self.body = status, body
 
 
 class Server:
-    """`ask` may be called from several threads at once."""
+    """Its methods may be called from several threads at once."""
 
     def __init__(
         self,
@@ -44,7 +44,13 @@ class Server:
             http.Connection, url, headers, seconds=timeout, largest=LARGEST_ANSWER, tls=tls
         )
 
-    def ask(self, path: str, form: Mapping[str, object] | None = None) -> Any:
+    def ask(self, path: str) -> Any:
+        try:
+            return json.loads(self.fetch(path))
+        except (ValueError, RecursionError):
+            raise UserError(f"{self.name}: the answer is not JSON; is this the right address?") from None
+
+    def fetch(self, path: str, form: Mapping[str, object] | None = None) -> bytes:
         """With a `form`, the request is a POST."""
         try:
             with closing(self._connect()) as connection:
@@ -53,12 +59,11 @@ class Server:
             raise UserError(f"{self.name}: {error.strerror or error}") from None
         if response.status != 200:
             raise Refused(
-                f"{self.name}: the server said {response.status} {response.reason}", response.body[:4096]
+                f"{self.name}: the server said {response.status} {response.reason}",
+                response.status,
+                response.body[:4096],
             )
-        try:
-            return json.loads(response.body)
-        except (ValueError, RecursionError):
-            raise UserError(f"{self.name}: the answer is not JSON; is this the right address?") from None
+        return response.body
 
 
 def tls_context(arguments: argparse.Namespace) -> ssl.SSLContext:

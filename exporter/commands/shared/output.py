@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 
 from exporter.commands.shared import signals
@@ -79,3 +79,10 @@ def write(path: str, data: bytes) -> None:
 def _remove(path: str) -> None:
     with suppress(OSError):
         os.unlink(path)
+
+
+def format_of(path: str, formats: Container[str]) -> str:
+    """By the end of a file's name, or else `text`."""
+    suffix = os.path.splitext(path)[1][1:].lower()
+    suffix = "html" if suffix == "htm" else suffix
+    return suffix if suffix in formats else "text"

@@ -18,6 +18,7 @@ from exporter.model.state import Remembered
 VERSION = 1
 FILE = "state.db"
 REQUEST = "clear@"
+BEHIND = "behind"
 KEPT_DAMAGED = 3
 # A reader or a writer holds SQLite's lock for a moment only.
 BUSY_SECONDS = 1
@@ -44,6 +45,7 @@ class StateFolder:
     def __init__(self, path: str) -> None:
         self.path = path
         self._file = os.path.join(path, FILE)
+        self._marked = False
         self._lock: int | None = None
         self._writer: sqlite3.Connection | None = None
 
@@ -89,7 +91,19 @@ class StateFolder:
                 self._writer.executemany("REPLACE INTO parts VALUES (?, ?)", rows)
         except BaseException:
             self._disconnect()
+            # An empty file can be made on a full disk.
+            with suppress(OSError), open(os.path.join(self.path, BEHIND), "w"):
+                self._marked = True
             raise
+        if self._marked and "accounts" in parts:
+            with suppress(FileNotFoundError):
+                os.remove(os.path.join(self.path, BEHIND))
+            self._marked = False
+
+    def is_current(self) -> bool:
+        """Whether the last daemon can be taken to have stored all that it served."""
+        self._marked = os.path.exists(os.path.join(self.path, BEHIND))
+        return os.access(self.path, os.W_OK) and not self._marked
 
     def set_aside(self) -> str:
         """Keeps a damaged file under another name, which it returns."""

@@ -138,6 +138,9 @@ class StateKeeper:
             stored = Remembered()
             now = replace(now, doubt=f"its state was damaged, and is kept as {self._folder.set_aside()}")
         recalled = machine.brought_up_to_date(stored, now)
+        if not (owned and self._folder.is_current()):
+            # A counter that went on from less than was served would fall.
+            recalled = replace(recalled, accounts=None)
         # The machine's part is always written, which shows at once whether the folder can be written to.
         self._stored, self._machine = asdict(replace(stored, machine=None)), recalled.machine or now
         # A reboot is stored together with all that it ends.

@@ -300,11 +300,10 @@ def test_behind_a_switch_a_gpu_in_mig_mode_excuses_no_link(gpus, watch):
 def test_a_gpu_that_was_dead_from_the_start_has_failed_also_if_it_is_named_in_include(gpus, watch, how):
     gpus.add(SOUND)
     dead = gpus.add(SOUND)
-    gpus.add(SOUND, driver="vfio-pci")
-    gpus.set(1, **{"bus": "00000000:11:00.0"} if how == "unlisted" else {"fault": "!999"})
+    gpus.set(1, **{"bus": None} if how == "unlisted" else {"fault": "!999"})
     for config in (
         {"devices": {"include": ["GPU-00000000-*", "GPU-00000001-*"]}},
-        {"devices": {"exclude": ["*:11:*"]}},
+        {},
     ):
         after = watch(**config)
         assert after(15) == {"driver_failed": "failed"}

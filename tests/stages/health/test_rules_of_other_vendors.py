@@ -218,7 +218,8 @@ def test_pages_that_are_all_marked_failed_count_only_on_a_kernel_that_can_tell(r
 
 
 def test_a_card_over_its_temperature_limit_is_found_without_a_throttle_reason(root, watch):
-    sensors = tree.hwmon(amd_card(root), temp1_input=110_000, temp1_crit=110_000)
+    sensors = amd_card(root) / "hwmon/hwmon0"
+    tree.write(sensors, {"temp1_input": 110_000, "temp1_crit": 110_000})
     after = watch()
     assert after(30) == {}
     tree.write(sensors, {"temp1_input": 112_000})

@@ -1,0 +1,159 @@
+"""The counters of one holder on one device, and how they are stored."""
+
+from __future__ import annotations
+
+import random
+
+from exporter.model import catalogue as m
+from exporter.model.allocation import Allocation, Holder, Job
+from exporter.model.device import DeviceKey
+from exporter.model.metric import Metric, Series, Values
+from exporter.model.snapshot import DeviceView
+from exporter.model.state import AccountRecord
+from exporter.util.text import as_label
+
+_ENERGY = m.ENERGY.series()
+_FAMILIES = {metric.name: metric for metric in m.SECTIONS["Holders' accounts"]}
+# What an account of time that nobody is charged for has in place of a holder's families.
+_UNBILLED = {m.WORKLOAD_ALLOCATED: m.UNBILLED, m.WORKLOAD_UNTIL: m.UNBILLED_UNTIL}
+_DICE = random.SystemRandom()
+
+
+def since_label(wall_clock: float) -> str:
+    """The digits after the first decimal are random, so that the label alone tells this account from any other.
+
+    An account outlives its process, and so may be scraped under a second `instance`.
+    """
+    return f"{wall_clock:.1f}{_DICE.randrange(10**11):011}"
+
+
+class Account:
+    """It is counted up to `at`, on the monotonic clock. One with a `cause` has no holder."""
+
+    def __init__(self, allocation: Allocation, since: str, at: float, cause: str = "") -> None:
+        self.allocation, self.since, self.at, self.cause = allocation, since, at, cause
+        self.values: Values = {}
+        self.until = float(since)
+        # The device's own energy counter at `at`.
+        self.meter: float | None = None
+        # When it ended; or, until it has been `scraped` after that, the time of the last poll.
+        self.ended_at: float | None = None
+        self.scraped = False
+        self.busy = m.WORKLOAD_BUSY_SECONDS.series(*allocation.holder, partition=allocation.partition)
+        self._series: dict[tuple[Metric, tuple[str, ...]], Series] = {}
+        self._measured = allocation.busy_seconds or 0
+        self._identity: tuple[str, ...] = ()
+
+    def get(self, metric: Metric) -> float:
+        return self.values.get(self._of(metric, ()), 0)
+
+    def set(self, metric: Metric, value: float | None, *labels: str) -> None:
+        if value is not None and (not self.cause or metric in _UNBILLED):
+            self.values[self._of(metric, labels)] = value
+
+    def add(self, metric: Metric, gain: float | None, *labels: str) -> None:
+        if gain is not None and (not self.cause or metric in _UNBILLED):
+            series = self._of(metric, labels)
+            self.values[series] = self.values.get(series, 0) + gain
+
+    def _of(self, metric: Metric, labels: tuple[str, ...]) -> Series:
+        if (metric, labels) not in self._series:
+            # `Metric.series` would keep it for reuse after the holder has left.
+            partition, *texts = map(
+                as_label, (self.allocation.partition, *self.allocation.holder, self.since, *labels)
+            )
+            own = Series(_UNBILLED[metric], (self.since, self.cause), "") if self.cause else None
+            self._series[metric, labels] = own or Series(metric, tuple(texts), partition)
+        return self._series[metric, labels]
+
+    def measured_gain(self, now: Allocation | None) -> float | None:
+        """The busy time of its own processes since the last poll."""
+        if now is None or now.busy_seconds is None:
+            return None
+        before, self._measured = self._measured, now.busy_seconds
+        return now.busy_seconds - before if now.busy_seconds >= before else now.busy_seconds
+
+    @property
+    def ever_measured_busy(self) -> bool:
+        return self._measured > 0
+
+    def add_busy(self, seconds: float | None) -> None:
+        if seconds is not None and not self.cause:
+            self.values[self.busy] = self.values.get(self.busy, 0) + seconds
+
+    def counted_until(self, at: float, wall_clock: float, *, simulated: bool) -> None:
+        self.at, self.until = at, max(wall_clock, self.until)
+        if self.allocation.share:
+            self.set(m.WORKLOAD_UNTIL, round(self.until, 3), "true" if simulated else "")
+
+    def hold(self, allocation: Allocation, view: DeviceView, gpu_id: int) -> None:
+        self.allocation, self.ended_at, self.scraped = allocation, None, False
+        if (identity := (str(gpu_id), view.device.model)) != self._identity:
+            # A device that answers late moves the others' ids, and gives its model late. Two series would count twice.
+            if outdated := self._series.pop((m.WORKLOAD_SHARE, self._identity), None):
+                del self.values[outdated]
+            self._identity = identity
+        if allocation.share:
+            # From 0, so that `increase()` sees the first interval too.
+            self.add(m.WORKLOAD_ALLOCATED, 0)
+            self.set(m.WORKLOAD_SINCE, round(float(self.since), 1))
+            self.add(m.WORKLOAD_ENERGY, 0 if _ENERGY in view.values else None)
+            used = view.get(m.MEMORY_USED, partition=allocation.partition) if allocation.alone else None
+            if (memory := used if allocation.memory is None else allocation.memory) is not None:
+                self.set(m.WORKLOAD_PEAK_MEMORY, max(memory, self.get(m.WORKLOAD_PEAK_MEMORY)))
+            if (job := allocation.job).name or job.array_job:
+                self.set(m.WORKLOAD_JOB, 1, job.name, job.array_job, job.array_task)
+        self._set_share(allocation.share)
+
+    def end(self, now: float) -> None:
+        self.ended_at = now
+        self._set_share(0)
+
+    def _set_share(self, share: float) -> None:
+        if share or (m.WORKLOAD_SHARE, self._identity) in self._series:
+            self.set(m.WORKLOAD_SHARE, share, *self._identity)
+
+    def record(self, device: DeviceKey) -> AccountRecord:
+        one = self.allocation
+        return AccountRecord(
+            *device,
+            {name: text for name, text in zip(Holder._fields, one.holder, strict=True) if text},
+            self.since,
+            self.until,
+            one.share,
+            [
+                (key[0].name, key[1], self.values[own])
+                for key, own in self._series.items()
+                if own in self.values
+            ],
+            partition=one.partition,
+            cause=self.cause,
+            size=one.size,
+            claimed=one.claimed,
+            start=one.job.start,
+            busy=self.values.get(self.busy),
+            meter=self.meter,
+            ended=self.ended_at is not None,
+            scraped=self.scraped,
+        )
+
+    @classmethod
+    def recalled(cls, record: AccountRecord, at: float) -> Account:
+        holder = Holder(**{name: text for name, text in record.holder.items() if name in Holder._fields})
+        allocation = Allocation(
+            holder,
+            record.partition,
+            claimed=record.claimed,
+            size=record.size,
+            share=record.share,
+            job=Job(record.start),
+        )
+        account = cls(allocation, record.since, at, record.cause)
+        account.until, account.meter, account.scraped = record.until, record.meter, record.scraped
+        account.ended_at = at if record.ended else None
+        account.add_busy(record.busy)
+        for name, labels, value in record.values:
+            if metric := _FAMILIES.get(name):
+                account.set(metric, value, *labels)
+                account._identity = labels if metric is m.WORKLOAD_SHARE else account._identity
+        return account
