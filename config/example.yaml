@@ -54,6 +54,7 @@ health: # See docs/health.md.
   expect: # The number of devices that the node must have: 8, or by vendor, {nvidia: 8}.
   findings: {} # Other levels: failed, degraded or off. For example {pcie_narrow: failed, ecc_storm: off}
   remember: 1h # How long a degraded finding lasts after its event, or after its last evidence.
+  network: true # Judge the RDMA ports, if there are any.
   kernel_log: false # Also read /dev/kmsg, which takes CAP_SYSLOG.
 
 state:

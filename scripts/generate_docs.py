@@ -10,10 +10,10 @@ from exporter.backends import registry
 from exporter.backends.amd import blocks
 from exporter.commands.coverage import queries as coverage
 from exporter.config.flags import FLAGS, variable
-from exporter.model import catalogue, common_rules
+from exporter.model import catalogue, common_rules, ports
 from exporter.model.metric import BY_NAME, Metric
 from exporter.model.rules import FallsShort, Gains, Logged, Occurs
-from exporter.model.verdicts import KINDS
+from exporter.model.verdicts import CAUSES, KINDS
 from exporter.outputs import lean
 from exporter.outputs.compat import amd, dcgm, furiosa
 
@@ -229,7 +229,9 @@ def peaks():
 
 def every_rule():
     """Each rule with its vendor's name, those of one finding together."""
-    rules = [("All", rule) for rule in (common_rules.MISSING, *common_rules.RULES)]
+    rules = [("All", rule) for rule in (common_rules.MISSING, *common_rules.RULES)] + [
+        ("The node", rule) for rule in ports.RULES
+    ]
     rules += [(vendor.display_name, rule) for vendor in registry.installed_facts() for rule in vendor.rules]
     names = [rule.name for _, rule in rules]
     return sorted(rules, key=lambda pair: names.index(pair[1].name))
@@ -244,7 +246,7 @@ def kind_of(rule):
         else "now"
         for c in rule.when
     }  # fmt: skip
-    return min(kinds, default="now")
+    return min(kinds, default="event" if rule in (ports.FLAPPING, ports.ERRORS) else "now")
 
 
 def findings():
@@ -277,6 +279,9 @@ def advice():
 
 PARTS = {
     "findings": findings,
+    "causes": lambda: table(
+        ["Reason", "Meaning", "What to do"], ((code(n), k.meaning, k.advice) for n, k in CAUSES.items())
+    ),
     "advice": advice,
     "families": families,
     "lean": lean_families,

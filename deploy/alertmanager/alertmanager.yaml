@@ -25,6 +25,9 @@ inhibit_rules:
   - source_matchers: ['alertname=~"Accelerator.*"', 'severity="critical"', 'device!=""']
     target_matchers: ['alertname=~"Accelerator.*"', 'severity!="critical"']
     equal: *device
+  - source_matchers: ['alertname="AcceleratorNetworkDown"']
+    target_matchers: ['alertname="AcceleratorNetworkDegraded"']
+    equal: [instance, port]
 
 receivers:
   - name: accelerators

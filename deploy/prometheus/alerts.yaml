@@ -83,12 +83,27 @@ groups:
           description: *finding
           runbook_url: docs/runbook.md#acceleratorpcielinknarrowed
 
+      - alert: AcceleratorNetworkDown
+        expr: accel_node_finding{finding="network_down"}
+        labels: {severity: critical}
+        annotations:
+          summary: "An RDMA port of {{ $labels.instance }} is down: {{ or $labels.port \"fewer are active than expected\" }}."
+          description: *finding
+          runbook_url: docs/runbook.md#acceleratornetworkdown
+      - alert: AcceleratorNetworkDegraded
+        expr: accel_node_finding{finding=~"network_flapping|network_slow|network_errors"}
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The RDMA port {{ $labels.port }} of {{ $labels.instance }} has the finding {{ $labels.finding }}."
+          description: *finding
+          runbook_url: docs/runbook.md#acceleratornetworkdegraded
       # These two take every finding that has no alert of its own above.
       - alert: AcceleratorFailed
         expr: |
           accel_device_finding{level="failed", finding!~"lost|hung|uncorrected_ecc|xid_reset|xid_reboot"}
             or
-          accel_node_finding{level="failed"}
+          accel_node_finding{level="failed", finding!="network_down"}
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} should take no new work: {{ $labels.finding }} {{ $labels.device }}"
@@ -99,7 +114,7 @@ groups:
         expr: |
           accel_device_finding{level="degraded", finding!~"deferred_ecc|thermal_throttling|pcie_narrow"}
             or
-          accel_node_finding{level="degraded"}
+          accel_node_finding{level="degraded", finding!~"network_flapping|network_slow|network_errors"}
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -58,6 +58,6 @@ def _row(device: api.Device) -> list[str]:
         "-" if used is None or total is None else f"{used / 2**30:.1f}/{total / 2**30:.1f} GiB",
         shown(device.temperature_celsius, "{:.0f} C") + ("" if sensor in ("", "chip") else f" {sensor}"),
         shown(device.power_watts, "{:.0f} W"),
-        device.verdict.kind if device.verdict else "-",
+        ":".join(filter(None, (device.verdict.kind, device.verdict.cause))) if device.verdict else "-",
         device.health.level,
     ]

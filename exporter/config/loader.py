@@ -15,7 +15,7 @@ from exporter.backends.registry import BackendSpec, Profiler
 from exporter.config import counters, document
 from exporter.config.flags import FLAGS, variable
 from exporter.config.schema import Filter, Settings
-from exporter.model import common_rules
+from exporter.model import common_rules, ports
 from exporter.model.outcome import attempt
 from exporter.roofline import profile
 from exporter.roofline.model import Roofline
@@ -154,9 +154,16 @@ def _with_checked_health(settings: Settings, path: str) -> Settings:
         return settings
     vendors = registry.installed_facts()
     for name in health.expect if isinstance(health.expect, dict) else ():
-        if name.lower() not in (known := {*registry.installed(), *(vendor.name for vendor in vendors)}):
+        if name.lower() not in (
+            known := {"ports", *registry.installed(), *(vendor.name for vendor in vendors)}
+        ):
             raise UserError(f"{path}: health.expect.{name}: unknown vendor; {document.suggest(name, known)}")
-    rules = common_rules.MISSING, *common_rules.RULES, *(rule for vendor in vendors for rule in vendor.rules)
+    rules = (
+        common_rules.MISSING,
+        *common_rules.RULES,
+        *ports.RULES,
+        *(rule for vendor in vendors for rule in vendor.rules),
+    )
     known, levels = {rule.name for rule in rules}, {}
     for key, level in health.findings.items():
         name = document.key_name(key)

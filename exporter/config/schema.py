@@ -125,6 +125,15 @@ class HealthSettings(Struct, frozen=True):
     findings: dict[str, Literal["failed", "degraded", "off"]] = {}
     remember: Seconds = Seconds(3600)
     kernel_log: bool = False
+    network: bool = True
+
+    @property
+    def expected_ports(self) -> int:
+        return (
+            next((n for name, n in self.expect.items() if name.lower() == "ports"), 0)
+            if isinstance(self.expect, dict)
+            else 0
+        )
 
     def __post_init__(self) -> None:
         if self.remember < 1:

@@ -58,6 +58,7 @@ class SourceRunner:
             snapshot = snapshot.remembering(work=result.work)
         return replace(
             snapshot.adding(result.node, [view]),
+            ports=result.ports or snapshot.ports,
             offered=(*snapshot.offered, *result.offered),
             claims=(*snapshot.claims, *result.claims),
             uses=(*snapshot.uses, *result.uses),

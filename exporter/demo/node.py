@@ -42,6 +42,8 @@ def simulate() -> Iterator[tuple[Files, str]]:
             gpus.PartitionedGpu(root, 1, "0000:bb:00.0"),
             cards.Host(root, meters),
         ]
+        for number, rate in enumerate((400, 400, 400, None)):
+            tree.rdma_port(root, f"mlx5_{number}", f"0000:c{number}:00.0", rate)
         tree.write(root, {"usr/share/misc/pci.ids": "\n8086  Intel\n\te20b  Intel Arc B580"})
         nodes: dict[str, Node] = {card.path: card.node for card in amd} | {arc.path: arc.node}
 

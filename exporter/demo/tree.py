@@ -238,3 +238,22 @@ def drm_client(
     fields = {"pdev": address, "client-id": client, "memory-vram": f"{memory >> 10} KiB"}
     fields["engine-compute"] = f"{round(busy_seconds * 1e9)} ns"
     write(folder, {f"fdinfo/{fd}": "\n".join(f"drm-{key}:\t{value}" for key, value in fields.items())})
+
+
+def rdma_port(root: Path, name: str, address: str, rate: int | None = 400, driver: str = "mlx5_core") -> Path:
+    """A ConnectX-7 with one InfiniBand port, which is down if it has no rate. Returns the port's folder."""
+    function = pci_device(root, address, 0x15B3, 0x1021, driver, 0x020700)
+    folder = function / "infiniband" / name
+    write(folder, {"node_guid": f"a088:c203:00{address[5:7]}:0001", "board_id": "MT_0000000838"})
+    state = {
+        "state": "4: ACTIVE" if rate else "1: DOWN",
+        "rate": f"{rate or 10} Gb/sec (4X NDR)",
+        "link_layer": "InfiniBand",
+    }
+    write(
+        folder / "ports/1",
+        state | {f"counters/{name}": 0 for name in ("link_downed", "symbol_error", "port_rcv_errors")},
+    )
+    link(folder / "device", function)
+    link(root / "sys/class/infiniband" / name, folder)
+    return folder / "ports/1"

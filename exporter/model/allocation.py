@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -69,6 +70,13 @@ class Claim(Struct, frozen=True):
     job: Job = Job()
 
 
+class Wait(Struct, frozen=True):
+    """A way in which the host holds a holder's processes up. `reason` is one of `verdicts.CAUSES`."""
+
+    reason: str
+    evidence: str
+
+
 class Use(Struct, frozen=True):
     """A holder's processes use a device. `busy_seconds` is a total."""
 
@@ -76,6 +84,8 @@ class Use(Struct, frozen=True):
     holder: Holder
     memory: int | float | None = None
     busy_seconds: float | None = None
+    pids: tuple[str, ...] = ()
+    waits: tuple[Wait, ...] = ()
 
 
 class Allocation(Struct, frozen=True):
@@ -94,6 +104,7 @@ class Allocation(Struct, frozen=True):
     size: float = 1
     share: float = 0
     alone: bool = False
+    waits: tuple[Wait, ...] = ()
     job: Job = Job()
 
 
@@ -101,3 +112,12 @@ def pe_numbers(partition: str) -> range:
     """The processing elements in a partition such as `0-3`; none for a partition of another kind."""
     match = re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", partition)
     return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+
+
+def holders_of(allocations: Iterable[Allocation]) -> str:
+    """The first three. They are without users' names, since this becomes a label."""
+    names = sorted(
+        {one.holder._replace(user="", process="").title for one in allocations if one.share} - {""}
+    )
+    more = len(names) - 3
+    return ", ".join(names[:3]) + (f" and {more} more" if more > 0 else "")

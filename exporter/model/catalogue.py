@@ -37,7 +37,10 @@ DEVICE_HEALTH = _metric(
     "accel_device_health", "1 for healthy, degraded, failed or unknown; other levels have no series.", "level")
 DEVICE_FINDING = _metric("accel_device_finding", "1 for each fault of the device that is in force.", *FINDING)
 NODE_HEALTH = _metric("accel_node_health", "1 for the level of the node as a whole.", "level")
-NODE_FINDING = _metric("accel_node_finding", "1 for each fault in force that is of no one device.", *FINDING)
+NODE_FINDING = _metric("accel_node_finding", "1 for each fault in force that is of no one device.", *FINDING, "port")
+PORT_HEALTH = _metric(
+    "accel_network_port_health", "1 for an RDMA port's level, or for unused if it has never been active.",
+    "port", "pci_address", "link_layer", "level")
 
 ACTIVITY = _section("Activity")
 UTILIZATION = _metric("accel_utilization_ratio", "Share of time with work running.")
@@ -203,7 +206,9 @@ CEILING_USED = _metric(
     "accel_roofline_used_ratio",
     "Smoothed share of the compute, memory or transfer ceiling in use.", "ceiling")
 BOTTLENECK = _metric("accel_bottleneck", "1 for what holds the device back; other kinds have no series.", "kind")
-BOTTLENECK_REASON = _metric("accel_bottleneck_reason", "1 for each cause of the verdict throttled.", "reason")
+BOTTLENECK_REASON = _metric(
+    "accel_bottleneck_reason",
+    "1 for each cause of the verdict throttled, and for each way in which the host keeps the device waiting.", "reason")
 DELIVERED = _metric("accel_compute_delivered_ratio", "Arithmetic done, as a share of the data sheet's peak.")
 DELIVERED_SECONDS = _metric(
     "accel_compute_delivered_seconds_total", "The time that the arithmetic would take at that peak.")

@@ -22,6 +22,7 @@ class Finding(Struct, frozen=True):
     since: datetime
     hit: str = ""
     command: str = ""
+    port: str = ""
 
 
 class Health(Struct, frozen=True):

@@ -10,10 +10,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from exporter.model import catalogue as m
-from exporter.model.allocation import Allocation, Claim, Use
+from exporter.model.allocation import Allocation, Claim, Use, Wait
 from exporter.model.device import Device, State
 from exporter.model.health import Health, LogLine
 from exporter.model.metric import Metric, Series, Values
+from exporter.model.ports import Port
 from exporter.model.problems import Problem
 from exporter.model.state import Remembered
 from exporter.model.vendor import Vendor
@@ -44,6 +45,8 @@ class DeviceView(Struct, frozen=True):
     health: Health = Health()
     # The counters of its holders, also of those that have just left.
     accounts: Values = {}
+    # By partition, how the host keeps it waiting.
+    waits: dict[str, tuple[Wait, ...]] = {}
     # Jobs that have ended of late, and the share of the device whose holders are left out at `workloads.limit`.
     finished: tuple[Allocation, ...] = ()
     unlisted_share: float = 0
@@ -128,6 +131,9 @@ class Snapshot(Struct, frozen=True):
     cleared: dict[str, float] = {}
     # The devices that the kubelet may give to pods, as claims without a holder.
     offered: tuple[Claim, ...] = ()
+    # The RDMA ports, and the worst level among their rules that are still waiting.
+    ports: tuple[Port, ...] = ()
+    undecided: str = ""
     # The sources that have yet to answer, or have stopped.
     silent: frozenset[str] = frozenset()
     # When the poll began, and the last scrape, on the monotonic clock. Without a server, all counts as scraped.

@@ -81,6 +81,24 @@ class FaultRecord(_Record, frozen=True):
     reset: bool = False
 
 
+class PortRecord(_Record, frozen=True):
+    """An RDMA port that has been active. `rate` is its highest. One that was `cleared` is not compared with its peers."""
+
+    key: str
+    name: str
+    pci_address: str = ""
+    removable: bool = False
+    rate: float | None = None
+    cleared: bool = False
+    drops_at: tuple[float, ...] = ()
+    counts: dict[str, int] = {}
+    findings: dict[str, RuleRecord] = {}
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, self.name.rpartition("/")[0], self.pci_address
+
+
 class WorkRecord(_Record, frozen=True):
     """One run of the work meters: what was published, and what its files held then."""
 
@@ -129,6 +147,7 @@ class Remembered(_Record, frozen=True):
     health: tuple[HealthRecord, ...] | None = None
     # By serial number, oldest first.
     faults: dict[str, tuple[FaultRecord, ...]] | None = None
+    ports: tuple[PortRecord, ...] | None = None
     work: dict[str, WorkRecord] | None = None
     accounts: AccountsRecord | None = None
 
@@ -139,6 +158,7 @@ class Remembered(_Record, frozen=True):
             health=tuple(
                 HealthRecord(one.vendor, one.id, one.serial, one.links) for one in self.health or ()
             ),
+            ports=tuple(replace(one, drops_at=(), counts={}, findings={}) for one in self.ports or ()),
             accounts=self.accounts and replace(self.accounts, until_at=None),
             faults={serial: after_reset(faults) for serial, faults in (self.faults or {}).items()},
         )

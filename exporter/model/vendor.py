@@ -61,6 +61,10 @@ class Vendor(Struct, frozen=True, kw_only=True):
     # Gauges of which one changes whenever a process starts to use an idle device.
     signs_of_use: tuple[Metric, ...] = ()
 
+    # The variables that limit a program to some devices, in the order in which they apply. Of a group, the first that is set.
+    visible_variables: tuple[tuple[str, ...], ...] = ()
+    # By a regular expression for the model: each smaller partition's name, share of the device and GB, the smallest first.
+    partition_sizes: dict[str, tuple[tuple[str, float, float], ...]] = {}
     # Files that `capture` masks whole, by name. A device's `uuid` and `serial` are masked wherever they are.
     identifying_files: tuple[str, ...] = ()
     # Regular expressions for identifiers within other files, by file name. The first group is masked.

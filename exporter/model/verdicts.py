@@ -34,13 +34,27 @@ KINDS = {
         "Saturated", "It works near its power limit and does not show on which ceiling, or a video engine is full.",
         "Only less work for the same result makes it faster; a profiler shows where."),
     "underfed": Kind(
-        "Underfed", "It is busy, yet far from every ceiling.",
+        "Underfed", "It waits for work most of the time, or is busy and far from every ceiling.",
         "Look at the input pipeline, the host's CPU, small kernels, and waits for other devices.", True),
     "unknown": Kind(
         "No verdict", "The readings do not show a limit.",
-        "If it is busy only part of the time, look at what the host does between kernels. Otherwise use a profiler."),
+        "Use a profiler."),
+}
+# How the host can keep a device waiting, and what to do. The first that holds is the main cause.
+CAUSES = {
+    "cpu_quota": Kind("CPU quota", "Its holder has used up its CPU quota.", "Raise the CPU limit, or use fewer threads."),
+    "host_memory": Kind("Host memory", "Its holder waits for the host's memory.", "Ask for more memory, or prefetch less."),
+    "storage": Kind("Storage", "Its holder waits for a disk.", "Put the data on a faster disk, cache it, or read further ahead."),
+    "cpu": Kind("CPU", "Its holder waits for a CPU, or fills all that it has.", "Ask for more CPUs, or prepare the data first."),
+    "numa": Kind("NUMA", "Its holder's CPUs are on another NUMA node.", "Bind the job to the CPUs of the device's NUMA node."),
 }
 # fmt: on
+
+
+def advice(view: DeviceView, partition: str = "") -> str:
+    """For the host's part if that is known, and otherwise for the verdict."""
+    waits = view.waits.get(partition)
+    return (CAUSES[waits[0].reason] if waits else KINDS[view.verdict(partition) or "unknown"]).advice
 
 
 def evidence(view: DeviceView, partition: str = "") -> str:
@@ -49,7 +63,9 @@ def evidence(view: DeviceView, partition: str = "") -> str:
     parts = [
         f"held down by {reason.replace('_', ' ')}"
         for (reason,) in view.family(m.BOTTLENECK_REASON, partition)
+        if reason not in CAUSES
     ]
+    parts += (f"{wait.reason}: {wait.evidence}" for wait in view.waits.get(partition, ()))
     if busy is not None:
         share = percent(busy, upper_bound=bool(view.get(m.UTILIZATION_IS_BOUND)))
         parts.append(f"{share} busy by its power" if view.get(m.UTILIZATION_IS_ESTIMATE) else f"{share} busy")

@@ -36,7 +36,7 @@ class Answer:
             others = (finding for finding in node.findings if finding.name != gap.name)
             node = combined((gap, *others), node.unknown_reason, [node.level])
         self._snapshot = replace(snapshot, health=node)
-        found = [("node", finding) for finding in node.findings]
+        found = [(finding.port or "node", finding) for finding in node.findings]
         found += [(view.device.id, finding) for view in snapshot.devices for finding in view.health.findings]
         self._found = sorted(found, key=lambda pair: pair[1].level != "failed")
         self.status = "degraded" if strict and found and node.level == "unknown" else node.level
@@ -70,6 +70,7 @@ class Answer:
         for view in snapshot.devices:
             why = f" ({view.health.unknown_reason})" if view.health.level == "unknown" else ""
             lines += f"{view.device.title}: {view.health.level}{why}", *details(view.health.findings, "  ")
+        lines += (f"port {port.name}: {port.level}" for port in snapshot.ports)
         if snapshot.single_look:
             lines.append(
                 "This is a single look at the devices, with what a daemon has stored. Only the daemon sees rates."
@@ -96,6 +97,8 @@ def undecided(snapshot: Snapshot, asked_at: float, *, strict: bool) -> str:
             return f"{view.device.id} has not answered yet"
         if view.undecided == "failed" or (strict and view.undecided):
             return f"{view.device.id} shows a fault that may pass"
+    if snapshot.undecided == "failed" or (strict and snapshot.undecided):
+        return "a network port shows a fault that may pass"
     return ""
 
 

@@ -43,7 +43,9 @@ class Journal:
         self._hinted |= bool(snapshot.devices) or not snapshot.pending
 
     def _log_findings(self, snapshot: Snapshot) -> None:
-        current = {(("", "node"), finding.name): finding for finding in snapshot.health.findings}
+        current = {
+            (("", finding.port or "node"), finding.name): finding for finding in snapshot.health.findings
+        }
         for view in snapshot.devices:
             for finding in view.health.findings:
                 current[view.device.key, finding.name] = finding

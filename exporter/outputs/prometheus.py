@@ -59,6 +59,10 @@ class Exposition:
 
     def _own(self, snapshot: Snapshot) -> Values:
         readings = [m.BUILD_INFO(1, __version__)]
+        readings += (
+            m.PORT_HEALTH(1, port.name, port.pci_address, port.link_layer, port.level)
+            for port in snapshot.ports
+        )
         for source in snapshot.sources:
             # A backend without a device has no duration.
             if self._lean and source.up and source.duration is None:
@@ -93,7 +97,8 @@ def _state_values(state: State, *, only_current: bool) -> Values:
 def _health(health: Health, level: Metric, finding: Metric, serial: str = "") -> Values:
     values: Values = {level.series(health.level): 1}
     for one in health.findings:
-        values[finding.series(one.name, one.level, one.action, serial, one.hit, one.command)] = 1
+        labels = one.name, one.level, one.action, serial, one.hit, one.command, one.port
+        values[finding.series(*labels[: len(finding.labels)])] = 1
     return values
 
 

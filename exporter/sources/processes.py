@@ -12,8 +12,9 @@ from msgspec import Struct
 from exporter.config.schema import Settings
 from exporter.linux import fdinfo
 from exporter.linux.files import Files, parse_count
+from exporter.linux.pressure import Watcher
 from exporter.model import catalogue as m
-from exporter.model.allocation import Holder, Place, Use
+from exporter.model.allocation import Holder, Place, Use, Wait
 from exporter.model.device import State
 from exporter.model.names import DeviceNames, node_prefixes
 from exporter.model.problems import ProblemCollector, report
@@ -28,6 +29,7 @@ SEARCH_SHARE = 0.004
 # A workload's busy time is remembered for this many polls without a process, such as between job steps.
 GRACE_POLLS = 12
 CAP_SYS_PTRACE = 19
+FULL_POWER = 0.8
 RUNTIME_PROFILES = re.compile(r"cri-containerd\.apparmor\.d|(docker|crio|containers)-default.*")
 DRM_NODES = "/dev/dri/"
 _OF_PROCESSES = frozenset((m.PID_HOLDS, m.PID_MEMORY, m.PID_BUSY))
@@ -56,6 +58,7 @@ class ProcessSource:
         profile = _confining_profile(root)
         self._confined_by = profile if RUNTIME_PROFILES.fullmatch(profile) else ""
         self._open_files = OpenFiles(root / "proc", confined=bool(self._confined_by))
+        self._pressure = Watcher(root)
         self._clients: dict[tuple[str, int], fdinfo.Client] = {}
         # Each workload's busy seconds, and the poll in which it was last seen.
         self._seconds: dict[tuple[Place, Holder], tuple[float, int]] = {}
@@ -90,14 +93,34 @@ class ProcessSource:
             if place.device in unread and holders.of(pid) == holder:
                 by_process.setdefault((place, pid), _Load())
         self._users = {}
+        pids: defaultdict[tuple[Place, Holder], list[str]] = defaultdict(list)
         for (place, pid), load in by_process.items():
             if (found_holder := holders.of(pid)) is not None:
                 self._users[place, pid] = found_holder
                 loads[place, found_holder].add(load)
+                pids[place, found_holder].append(pid)
         self._poll += 1
-        uses = tuple(Use(*key, load.memory, self._count(key, load, elapsed)) for key, load in loads.items())
+        views = {view.device.key: view for view in snapshot.devices}
+        uses = tuple(
+            Use(
+                *key,
+                load.memory,
+                self._count(key, load, elapsed),
+                tuple(pids[key]),
+                self._waits(views[key[0].device], *key, pids[key][0]),
+            )
+            for key, load in loads.items()
+        )
+        self._pressure.end_poll()
         self._seconds = {k: kept for k, kept in self._seconds.items() if kept[1] > self._poll - GRACE_POLLS}
         return Result(uses=uses)
+
+    def _waits(self, view: DeviceView, place: Place, holder: Holder, pid: str) -> tuple[Wait, ...]:
+        """A device at its full power waits for nothing, and its holder's cgroup is not read."""
+        power, limit = view.get(m.POWER), view.get(m.POWER_LIMIT)
+        if not any(holder) or (power and limit and power >= FULL_POWER * limit and not place.partition):
+            return ()
+        return self._pressure.waits(pid, view.device.numa_node)
 
     def _count(self, key: tuple[Place, Holder], load: _Load, elapsed: float) -> float | None:
         if load.busy is None and key not in self._seconds:

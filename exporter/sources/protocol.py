@@ -12,6 +12,7 @@ from exporter.model.device import DeviceKey, State
 from exporter.model.health import LogLine
 from exporter.model.metric import Values
 from exporter.model.outcome import Failed, Failure
+from exporter.model.ports import Port
 from exporter.model.snapshot import Snapshot
 from exporter.model.state import WorkRecord
 
@@ -25,6 +26,7 @@ class Result(Struct, frozen=True, kw_only=True):
     uses: tuple[Use, ...] = ()
     log: tuple[LogLine, ...] = ()
     offered: tuple[Claim, ...] = ()
+    ports: tuple[Port, ...] = ()
     work: dict[str, WorkRecord] | None = None
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from exporter.config.loader import Config
 from exporter.model import catalogue as m
+from exporter.model.allocation import Wait
 from exporter.model.device import DeviceKey, State
 from exporter.model.metric import Series, Values, known, scaled
 from exporter.model.snapshot import DeviceView, Snapshot
@@ -118,6 +119,19 @@ def _blend(new: float, old: float) -> float:
     return old + NEWEST * (new - old)
 
 
+def _with_causes(view: DeviceView) -> DeviceView:
+    """The host is to blame only where the device waits, and a far NUMA node only where it has some work."""
+    waits: dict[str, tuple[Wait, ...]] = {}
+    for one in view.allocations:
+        if one.share and (kind := view.verdict(one.partition)) in ("underfed", "idle", "unknown"):
+            found = tuple(wait for wait in one.waits if wait.reason != "numa" or kind == "underfed")
+            waits |= {one.partition: found} if found and one.partition not in waits else {}
+    reasons: Values = {
+        m.BOTTLENECK_REASON.series(w.reason, partition=part): 1 for part, own in waits.items() for w in own
+    }
+    return replace(view.adding(reasons), waits=waits)
+
+
 class RooflineStage:
     name = "roofline"
 
@@ -136,6 +150,7 @@ class RooflineStage:
                     kept.describe(view, snapshot.vendors[device.vendor], settings.models)
                     kept.described = described
                 view = replace(view, values=kept.judge(view, snapshot.interval, settings.stalled_after))
+                view = _with_causes(view) if any(one.waits for one in view.allocations) else view
             else:
                 kept.interrupt()
                 if view.state is State.SUSPENDED:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
@@ -12,6 +12,12 @@ from exporter.model.metric import Series, Values
 IDLE, BUSY, FAR, NEAR = 0.05, 0.5, 0.4, 0.6
 # Shares of the default power limit. tests/stages/test_real_readings.py has the readings that they come from.
 IDLE_POWER, LOW_POWER, FULL_POWER = 0.4, 0.65, 0.8
+# A small card that only waits draws up to these watts, which is more than IDLE_POWER of its limit. A T4 drew 41 of 70.
+WAITING_WATTS = 45
+# Where the pipes are not known, arithmetic shows as this much power with this little use of memory.
+ARITHMETIC_POWER, LITTLE_MEMORY = 0.5, 0.1
+# Power is compared as it would be at the highest clock, and a clock counts as no lower than this share of that.
+LOWEST_CLOCK = 0.35
 # A limit below this share of the default is lowered, and a device that draws this share of its limit is at it.
 LOWERED = AT_LIMIT = 0.95
 # What is silent: a share of memory or of a pipe, and bytes per second. PCIe is never still, since waiting kernels poll.
@@ -34,6 +40,8 @@ SHOWS = {
 }
 _LINK_CAPACITY, _MEMORY_BANDWIDTH = m.LINK_CAPACITY.series(), m.MEMORY_BANDWIDTH.series()
 _POWER, _LIMIT, _DEFAULT_LIMIT = m.POWER.series(), m.POWER_LIMIT.series(), m.POWER_DEFAULT_LIMIT.series()
+_CLOCK, _HIGHEST_CLOCK = m.CLOCK.series("core"), m.CLOCK_MAX.series("core")
+_IS_ESTIMATE = m.UTILIZATION_IS_ESTIMATE.series()
 _LANES, _RATE = m.PCIE_WIDTH.series(), m.PCIE_SPEED.series()
 
 
@@ -45,6 +53,15 @@ class Evidence(Struct, frozen=True):
     # The power limit in force, as a share of the default.
     limit: float = 1
     links_move: bool = False
+    # The most power of a device that only waits, and whether `busy` is measured or is worked out from power.
+    waiting_power: float = IDLE_POWER
+    busy_is_measured: bool = True
+
+    @property
+    def effort(self) -> float | None:
+        """The share of power that the same work would draw at the highest clock, at least."""
+        power = self.shares.get("power")
+        return power and power / max(self.shares.get("clock", 1), LOWEST_CLOCK)
 
     @property
     def silent(self) -> bool:
@@ -55,7 +72,11 @@ class Evidence(Struct, frozen=True):
             and max(get("compute", 0), get("video", 0)) <= SILENT
             and not self.links_move
         )
-        return still and get("busy", 0) >= ALWAYS_BUSY and get("power", 1) <= IDLE_POWER
+        return (
+            still
+            and get("busy", 0) >= ALWAYS_BUSY
+            and (1 if self.effort is None else self.effort) <= self.waiting_power
+        )
 
     @property
     def causes(self) -> frozenset[str]:
@@ -93,14 +114,33 @@ def verdict(evidence: Evidence, previous: str = "unknown") -> str:
         drew_its_limit = power is not None and power >= busy * (LOW_POWER + favour("throttled") / 2)
         if not drew_its_limit and fullest < busy * (NEAR + favour("throttled")):
             return "throttled"
-    full_power = power is not None and power + favour("saturated") / 2 >= (
+    if busy + favour("saturated") >= BUSY and (power or 0) + favour("saturated") / 2 >= (
         LOW_POWER if causes else FULL_POWER
-    )
-    if full_power and busy + favour("saturated") >= BUSY:
+    ):
         return "saturated"
-    low_power = power is not None and power < LOW_POWER + favour("underfed") / 2
-    far = "memory" in used and ("compute" in used or low_power) and fullest < FAR + favour("underfed")
-    return "underfed" if far and busy + favour("underfed") >= BUSY else "unknown"
+    if busy < BUSY + favour("underfed"):
+        # For most of the time it has nothing to do.
+        return "underfed" if evidence.busy_is_measured and video < busy else "unknown"
+    if "memory" not in used:
+        return "unknown"
+    if "compute" in used:
+        return "underfed" if fullest < FAR + favour("underfed") else "unknown"
+    return _without_pipes(evidence, used, favour)
+
+
+def _without_pipes(evidence: Evidence, used: Mapping[str, float], favour: Callable[[str], float]) -> str:
+    """For a busy device at no ceiling that gives its memory's use and its power, as NVIDIA GPUs before Hopper do."""
+    effort, fullest = evidence.effort, max(used, key=used.__getitem__)
+    if effort is None:
+        return "unknown"
+    computes = (
+        used["memory"] <= LITTLE_MEMORY + favour("compute") / 2 and evidence.shares["busy"] >= ALWAYS_BUSY
+    )
+    if computes and effort + favour("compute") / 2 >= ARITHMETIC_POWER:
+        return "compute"
+    if effort + favour("saturated") / 2 >= LOW_POWER + favour("underfed") / 2:
+        return "saturated"
+    return fullest if used[fullest] + favour(fullest) >= FAR + favour("underfed") else "underfed"
 
 
 def gather(values: Values, shown: Mapping[Series, str]) -> dict[str, Evidence]:
@@ -128,13 +168,18 @@ def gather(values: Values, shown: Mapping[Series, str]) -> dict[str, Evidence]:
     # Power is the whole device's, and says nothing of one partition.
     if power is not None and default:
         shares[""]["power"] = power / default
+    if (clock := values.get(_CLOCK)) and (highest := values.get(_HIGHEST_CLOCK)):
+        shares[""]["clock"] = min(clock / highest, 1)
+    waiting = min(max(IDLE_POWER, WAITING_WATTS / default), LOW_POWER) if default else IDLE_POWER
     lowered = limit / default if limit and default else 1
     reasons = of_parts = frozenset(throttles)
     # A partition cannot tell for itself that the device meets its usual limit by drawing it.
     if lowered >= LOWERED and shares[""].get("power", 0) >= shares[""].get("busy", 1) * LOW_POWER:
         of_parts -= m.ORDINARY_LIMITS
     return {
-        part: Evidence(own, of_parts if part else reasons, lowered, links_move)
+        part: Evidence(
+            own, of_parts if part else reasons, lowered, links_move, waiting, _IS_ESTIMATE not in values
+        )
         for part, own in shares.items()
     }
 

@@ -109,6 +109,7 @@ def _allocations(
             size=sizes[place] / whole,
             share=sizes[place] / whole / sharing[place] if row in is_charged else 0,
             alone=row in is_charged and (sharing if row in rows.claimed else users)[place] == 1,
+            waits=use.waits if use else (),
             job=rows.jobs.get(row, NO_JOB),
         )
         allocations.append(allocation)
@@ -166,6 +167,7 @@ def _uses(snapshot: Snapshot) -> dict[Row, Use]:
                 use,
                 memory=_sum((use.memory, other.memory)),
                 busy_seconds=_sum((use.busy_seconds, other.busy_seconds)),
+                waits=use.waits or other.waits,
             )
         uses[row] = use
     return uses

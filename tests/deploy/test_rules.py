@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from exporter.backends import registry
+from exporter.model import ports
 from exporter.stages.health import rules_of
 from tests.support import needs, nvml
 from tests.support.running import once
@@ -59,6 +60,8 @@ FAULTS = [
     ("AcceleratorFatalXid", finding("xid_reboot", "failed")),
     ("AcceleratorThermalThrottling", finding("thermal_throttling", "degraded")),
     ("AcceleratorPcieLinkNarrowed", finding("pcie_narrow", "degraded")),
+    ("AcceleratorNetworkDown", finding("network_down", "failed", "node")),
+    ("AcceleratorNetworkDegraded", finding("network_slow", "degraded", "node")),
     ("AcceleratorFailed", finding("row_remap_failed", "failed")),
     ("AcceleratorFailed", finding("missing", "failed", "node")),
     ("AcceleratorDegraded", finding("link_errors", "degraded")),
@@ -143,7 +146,7 @@ def test_a_fault_in_the_driver_reaches_its_alert(root, gpus, tmp_path, fault, al
 
 
 def test_the_alerts_name_only_findings_that_exist():
-    rules = [rule for vendor in registry.installed_facts() for rule in rules_of(vendor)]
+    rules = [rule for vendor in registry.installed_facts() for rule in (*rules_of(vendor), *ports.RULES)]
     selectors = re.findall(r'finding[=!]~?"([^"]+)"', " ".join(rule["expr"] for rule in ALERTS.values()))
     assert set("|".join(selectors).split("|")) - {rule.name for rule in rules} == set()
 

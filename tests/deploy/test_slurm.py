@@ -30,6 +30,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
 MailProg=/bin/true
+SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 GresTypes=gpu
 ReturnToService=1
@@ -145,7 +146,7 @@ def test_the_epilog_drains_the_node_after_the_job_that_saw_the_gpu_fail(root, gp
     assert cluster.run("srun", "echo", "first") == "first"
     eventually(lambda: cluster.node() == "idle none")
     # No poll is due, and the fault comes in the job's last moment.
-    fault = f"(cat {root}/scenario; echo gpu0.field4=1) > {root}/next; mv {root}/next {root}/scenario"
+    fault = f"(echo gpu0.field4=1; cat {root}/scenario) > {root}/next; mv {root}/next {root}/scenario"
     cluster.run("srun", "--gres=gpu:1", "sh", "-c", fault)
     eventually(
         lambda: cluster.node() == "drained accel-exporter failed: 0000:da:00.0 uncorrected_ecc (reset)"

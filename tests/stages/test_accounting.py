@@ -257,7 +257,8 @@ def test_jobs_that_follow_each_other_while_the_exporter_is_stopped_each_pay_thei
     root, gpus, watch, clock, monkeypatch
 ):
     gpus.add(**SUMMED)
-    monkeypatch.setattr(time, "time", lambda: 1.8e9 + time.monotonic())
+    offset = time.time() - time.monotonic()
+    monkeypatch.setattr(time, "time", lambda: offset + time.monotonic())
     after = watch()
     after(30)
     end = job_record(root, 1, "0", start=time.time())

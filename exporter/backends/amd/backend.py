@@ -36,6 +36,7 @@ class AmdBackend:
     facts = Vendor(
         name="amd",
         display_name="AMD",
+        visible_variables=(("ROCR_VISIBLE_DEVICES",), ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")),
         ceilings=CEILINGS,
         rules=RULES,
         # All but Instincts: see ROCm/legacy-rocm-build 2777 and 5706.

@@ -44,6 +44,7 @@ class GaudiBackend:
     facts = Vendor(
         name="gaudi",
         display_name="Intel Gaudi",
+        visible_variables=(("HABANA_VISIBLE_DEVICES",),),
         ceilings=CEILINGS,
         rules=RULES,
         resources=r"habana\.ai/gaudi|gaudi\.intel\.com",

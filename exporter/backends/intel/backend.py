@@ -64,6 +64,7 @@ class IntelBackend:
     facts = Vendor(
         name="intel",
         display_name="Intel",
+        visible_variables=(("ZE_AFFINITY_MASK",),),
         resources=r"gpu\.intel\.com(/(i915|xe))?",
         # The DRA driver's name for a device: its address with dashes, then its PCI id.
         id_forms=((r"(\w{4})-(\w\w)-(\w\w)-(\d)-0x\w{4}", r"\1:\2:\3.\4"),),

@@ -73,6 +73,7 @@ class NeuronBackend:
     facts = Vendor(
         name="neuron",
         display_name="AWS Neuron",
+        visible_variables=(("NEURON_RT_VISIBLE_DEVICES",),),
         ceilings=CEILINGS,
         rules=RULES,
         resources=r"aws\.amazon\.com/neuron(device|core)?|neuron\.aws\.com",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from exporter.backends.nvidia.ceilings import CEILINGS
+from exporter.backends.nvidia.ceilings import CEILINGS, MIG_PROFILES
 from exporter.backends.nvidia.families import GRAPHICS_ACTIVE
 from exporter.backends.nvidia.rules import PROCESS_IN_XID, RULES
 from exporter.backends.protocol import Reader
@@ -33,6 +33,8 @@ class NvidiaBackend:
     facts = Vendor(
         name="nvidia",
         display_name="NVIDIA",
+        visible_variables=(("CUDA_VISIBLE_DEVICES",),),
+        partition_sizes=MIG_PROFILES,
         ceilings=CEILINGS,
         rules=RULES,
         busy_ratios=(GRAPHICS_ACTIVE,),

@@ -100,3 +100,17 @@ CEILINGS = (
           note="the bandwidth comes from the device"),
 )
 # fmt: on
+
+
+def _profiles(slices: int, *gigabytes: int) -> tuple[tuple[str, float, float], ...]:
+    return tuple((f"{size}g.{memory}gb", size / slices, memory) for size, memory in enumerate(gigabytes, 1))
+
+
+# From "Supported MIG Profiles" in NVIDIA's MIG user guide.
+MIG_PROFILES = {
+    r"\bA30\b": _profiles(4, 6, 12),
+    r"\bA100.*40GB": _profiles(7, 5, 10, 20),
+    r"\bA100.*80GB|\bH100 (80GB|PCIe)": _profiles(7, 10, 20, 40),
+    r"\bH200": _profiles(7, 18, 35, 71),
+    r"\bB200": _profiles(7, 23, 45, 90),
+}

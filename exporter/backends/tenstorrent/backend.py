@@ -74,6 +74,7 @@ class TenstorrentBackend:
     facts = Vendor(
         name="tenstorrent",
         display_name="Tenstorrent",
+        visible_variables=(("TT_VISIBLE_DEVICES",),),
         ceilings=CEILINGS,
         precisions={
             "phase": "A matmul takes one to four fidelity phases, and this peak counts each of them."

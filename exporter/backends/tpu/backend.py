@@ -46,6 +46,7 @@ class TpuBackend:
     facts = Vendor(
         name="tpu",
         display_name="Google TPU",
+        visible_variables=(("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"),),
         ceilings=CEILINGS,
         resources=r"google\.com/tpu|tpu\.google\.com",
         # Google's DRA driver names a chip by its device node.

@@ -35,8 +35,9 @@ def _id_of(name: str, stored: Remembered, path: str) -> str:
         one.id: (one.id, one.serial) for one in stored.health or () if one.id
     }
     names |= {one.id: (one.id, one.name, one.uuid, one.serial) for one in stored.devices or ()}
+    names |= {one.name: one.names for one in stored.ports or ()}
     for own in names.values():
         if is_named(name, *own):
             return own[0]
     known = ", ".join([*sorted(names)[:MOST_LISTED], NODE_NAME])
-    raise UserError(f"--clear: {path} has no device {name!r:.60}; choose from {known}")
+    raise UserError(f"--clear: {path} has no device or port {name!r:.60}; choose from {known}")

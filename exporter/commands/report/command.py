@@ -6,11 +6,13 @@ import argparse
 import os
 import re
 
-from exporter.commands.report import forms, gather, groups, page, period, prices, words
-from exporter.commands.report.model import Report
+from exporter.commands.report import gather, groups, period
+from exporter.commands.report.cards import ranking
 from exporter.commands.report.selectors import Scope
 from exporter.commands.report.store import Store, one_of, quoted
 from exporter.commands.shared import address, client, flags, output
+from exporter.commands.shared.usage import forms, page, prices, words
+from exporter.commands.shared.usage.model import Report
 from exporter.config.flags import variable
 from exporter.model.metric import LABEL_NAME
 from exporter.util import user_files
@@ -28,6 +30,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     subject.add_argument(
         "--job", metavar="ID", help="a Slurm, PBS or LSF job; a Slurm array, or its task as 123_4"
     )
+    subject.add_argument("--devices", action="store_true", help="rank the devices by faults and slowness")
     subject.add_argument("--namespace", metavar="NS")
     parser.add_argument("--pod", help="a pod of that namespace; a * stands for anything, as in trainer-*")
     parser.add_argument(
@@ -60,9 +63,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     form = arguments.format or output.format_of(arguments.output, FORMS)
-    report = _report(Store(_server(arguments)), arguments)
-    output.write(arguments.output, FORMS[form](report, arguments.top).encode(errors="replace"))
-    for gap in forms.chosen(report, arguments.top)[1] if form == "csv" else ():
+    store = Store(_server(arguments))
+    if arguments.devices:
+        if arguments.by or arguments.prices or arguments.pod:
+            raise UserError("--devices goes with none of --by, --prices and --pod")
+        common, when = (
+            ",".join(map(_matcher, arguments.match)),
+            period.read(arguments.since, arguments.until, 7),
+        )
+        text, gaps = ranking.write(store, common, when, form, arguments.top)
+    else:
+        report = _report(store, arguments)
+        text, gaps = FORMS[form](report, arguments.top), forms.chosen(report, arguments.top)[1]
+    output.write(arguments.output, text.encode(errors="replace"))
+    for gap in gaps if form == "csv" else ():
         output.tell(f"accel-exporter: {gap}")
     output.confirm(arguments.output)
     return 0

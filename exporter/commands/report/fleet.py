@@ -6,13 +6,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from exporter.commands.report import words
 from exporter.commands.report.gains import Counters
-from exporter.commands.report.model import Capacity
 from exporter.commands.report.period import DAY, Period
 from exporter.commands.report.selectors import Scope
 from exporter.commands.report.store import Store
 from exporter.commands.report.tally import LATE_SECONDS, Tally, is_listed
+from exporter.commands.shared.usage import words
+from exporter.commands.shared.usage.model import Capacity
 from exporter.model import catalogue as m
 
 # A device is looked for at this many times, from a while before the period to a while after.

@@ -9,15 +9,16 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from exporter.commands.report import advice, stragglers, words
 from exporter.commands.report.fleet import Fleet, unbilled_gaps
 from exporter.commands.report.groups import Grouping
-from exporter.commands.report.model import DeviceRow, HolderRow, Report, Usage, total
 from exporter.commands.report.period import Period
-from exporter.commands.report.prices import Prices
 from exporter.commands.report.selectors import WHO, Place, Scope, holder_of
 from exporter.commands.report.store import Store, one_of, quoted
 from exporter.commands.report.tally import Tally, is_listed
+from exporter.commands.shared.usage import advice, stragglers, words
+from exporter.commands.shared.usage.families import missing
+from exporter.commands.shared.usage.model import DeviceRow, HolderRow, Report, Usage, total
+from exporter.commands.shared.usage.prices import Prices
 from exporter.model import catalogue as m
 from exporter.model.allocation import Holder
 from exporter.util.text import counted
@@ -113,7 +114,13 @@ def of_job(question: Question) -> Report | None:
         devices=rows,
         stragglers=found,
         no_straggler=why_none,
-        advice=list(advice.advise(rows, whole)),
+        advice=list(
+            advice.advise(
+                rows,
+                whole,
+                max(until for _, until in spans) - max(min(since for since, _ in spans), period.start),
+            )
+        ),
     )
     _add_curves(report, store, scope)
     if tally.began_before:
@@ -170,15 +177,6 @@ def _scrape_gaps(report: Report, spans: Sequence[tuple[float, float]]) -> Iterat
             f"Prometheus has no data for {counted(len(holes), 'stretch')} of the time, the longest from "
             f"{words.moment(a)} to {words.moment(b)}. What the exporters counted meanwhile is in the totals."
         )
-
-
-def missing(usages: Sequence[Usage], things: str) -> Iterator[str]:
-    for field, name in {"busy": "Busy time", "joules": "Energy", "delivered": "MFU"}.items():
-        lacking = [usage.held for usage in usages if getattr(usage, field) is None]
-        if lacking and (len(lacking) < len(usages) or field != "delivered"):
-            yield f"{name} is not known for {len(lacking):,} of the {len(usages):,} {things}, with {words.hours(sum(lacking))}."
-    if seconds := sum(usage.unmetered for usage in usages):
-        yield f"Energy leaves out {words.hours(seconds)} in which an exporter could not follow a device's energy."
 
 
 def of_holders(question: Question, *, whole_fleet: bool) -> Report | None:

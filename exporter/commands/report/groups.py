@@ -6,11 +6,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from exporter.commands.report import words
-from exporter.commands.report.model import GroupRow, Usage
 from exporter.commands.report.period import Period
 from exporter.commands.report.store import Labels, Store, one_of
 from exporter.commands.report.tally import Entry, Tally, is_listed
+from exporter.commands.shared.usage import words
+from exporter.commands.shared.usage.model import GroupRow, Usage
 from exporter.config import document
 from exporter.model.allocation import Holder
 from exporter.util.errors import UserError

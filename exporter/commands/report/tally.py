@@ -5,53 +5,25 @@ from __future__ import annotations
 from collections import defaultdict
 from functools import cache
 
-from exporter.commands.report import restarts, words
+from exporter.commands.report import restarts
 from exporter.commands.report.gains import Counters, Gains, key_of
-from exporter.commands.report.model import Usage, total
 from exporter.commands.report.period import Period
-from exporter.commands.report.prices import Prices
 from exporter.commands.report.selectors import PLACE, WHO, Place, Scope, holder_of, place_of
 from exporter.commands.report.store import Labels, Rows, Store, one_of
+from exporter.commands.shared.usage import words
+from exporter.commands.shared.usage.families import DETAILS, FIELDS, enter
+from exporter.commands.shared.usage.model import Usage, total
+from exporter.commands.shared.usage.prices import Prices
 from exporter.model import catalogue as m
 from exporter.model.allocation import Holder
-from exporter.model.metric import Metric
 from exporter.util.text import counted
 
 # An account that was still open this long before the period's end has lost its last scrapes.
 LATE_SECONDS = 300
-# The field of `Usage` that each family goes to. The second group is for the report of one job.
-FIELDS = {
-    m.WORKLOAD_ALLOCATED: "held",
-    m.WORKLOAD_ACTIVITY: "",
-    m.WORKLOAD_ENERGY: "joules",
-    m.WORKLOAD_UNMETERED: "unmetered",
-    m.WORKLOAD_DELIVERED: "delivered",
-    m.WORKLOAD_VERDICT: "verdicts",
-    m.WORKLOAD_CAUSE: "causes",
-    m.WORKLOAD_FINDING: "findings",
-    m.WORKLOAD_PEAK_MEMORY: "peak_memory",
-}
-DETAILS = {
-    m.WORKLOAD_CYCLES: "cycles",
-    m.WORKLOAD_MEMORY_CYCLES: "memory_cycles",
-    m.WORKLOAD_THROTTLED: "throttled",
-    m.WORKLOAD_LINK_ERRORS: "link_errors",
-}
 # A sidecar does not know the workload's container. A scrape may put the sidecar's own in its place.
 SIDECAR_CONTAINERS = ("", "accel-exporter")
-_ALL = FIELDS | DETAILS
 
 Entry = tuple[Holder, Place]
-
-
-def enter(usage: Usage, metric: Metric, labels: Labels, value: float) -> None:
-    name = _ALL[metric] or labels["activity"]
-    known = getattr(usage, name)
-    if isinstance(known, dict):
-        label = labels.get("kind") or labels.get("reason") or f"{labels['finding']} ({labels['level']})"
-        known |= {label: known.get(label, 0) + value} if value > 1e-6 else {}
-    else:
-        setattr(usage, name, max(known or 0, value) if name == "peak_memory" else (known or 0) + value)
 
 
 class Tally:
@@ -65,7 +37,7 @@ class Tally:
         self.gaps: list[str] = []
         self.simulated = False
         self._identities: dict[object, tuple[str, str]] = {}
-        families = list(_ALL if detail else FIELDS)
+        families = list(FIELDS | DETAILS if detail else FIELDS)
         by_device = None if detail else families if by_model else (m.WORKLOAD_ALLOCATED, m.WORKLOAD_DELIVERED)
         gains = Counters(store, scope, period, families, m.WORKLOAD_UNTIL).gains(by_device)
         self.began_before = gains.began_before

@@ -8,7 +8,7 @@ from exporter.commands.shared.reports import NO_DEVICES, SIMULATED
 from exporter.model import catalogue as m
 from exporter.model.problems import Problem
 from exporter.model.snapshot import DeviceView, Snapshot
-from exporter.model.verdicts import KINDS, evidence
+from exporter.model.verdicts import advice, evidence
 from exporter.outputs import health
 from exporter.util.text import counted, printable
 
@@ -57,4 +57,4 @@ def _advice(problems: Iterable[Problem], indent: str) -> Iterator[str]:
 def _verdict(view: DeviceView) -> str:
     kind, shown = view.verdict() or "unknown", evidence(view)
     said = f"{kind} ({shown})" if shown else kind
-    return f"{said}. {KINDS[kind].advice}"
+    return f"{said}. {advice(view)}"

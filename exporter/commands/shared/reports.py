@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from exporter.outputs.api import schema as api
 from exporter.util.text import padded, printable, width_of
@@ -19,3 +19,19 @@ def table(rows: Iterable[Sequence[str]]) -> str:
 
 def sentence(note: api.Note) -> str:
     return f"{note.subject}: {note.text}. {note.advice}".rstrip()
+
+
+def of_sections(
+    title: str, subtitle: str, sections: Mapping[str, Sequence[str] | Sequence[tuple[str, ...]]]
+) -> str:
+    """The text form of `usage.page.of_sections`."""
+    lines = [printable(title), printable(subtitle)]
+    for heading, content in sections.items():
+        rows = [row for row in content if isinstance(row, tuple)]
+        said = (
+            table(rows).split("\n")
+            if rows
+            else [printable(line) for line in content if isinstance(line, str)]
+        )
+        lines += "", heading, *(f"  {line}" for line in said)
+    return "\n".join(lines) + "\n"

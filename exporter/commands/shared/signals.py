@@ -22,14 +22,20 @@ class _State:
     # Replaced by `set_handlers`.
     on_stop: Callable[[], object] | None = None
     on_hangup: Callable[[], object] | None = None
-    hangup_was_ignored = False
+    were_ignored: frozenset[int] = frozenset()
 
 
 def take_over() -> None:
     """Holds every signal back until `set_handlers` says what it means."""
-    for number in STOPS:
-        signal.signal(number, _handle)
-    _State.hangup_was_ignored = signal.signal(signal.SIGHUP, _handle) == signal.SIG_IGN
+    _State.were_ignored = frozenset(
+        n for n in (*STOPS, signal.SIGHUP) if signal.signal(n, _handle) == signal.SIG_IGN
+    )
+
+
+def give_back() -> None:
+    """Makes each signal mean what it did when the process started, for a program that is about to be run."""
+    for number in (*STOPS, signal.SIGHUP, signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_IGN if number in _State.were_ignored else signal.SIG_DFL)
 
 
 def set_handlers(
@@ -74,7 +80,7 @@ def _release() -> None:
 def _handle(number: int, _: object) -> None:
     if _State.held:
         _State.waiting.append(number)
-    elif number == signal.SIGHUP and (_State.on_hangup or _State.hangup_was_ignored):
+    elif number == signal.SIGHUP and (_State.on_hangup or number in _State.were_ignored):
         if _State.on_hangup:
             _State.on_hangup()
     elif _State.on_stop:

@@ -138,6 +138,7 @@ def _work(device: Device) -> Line:
     holders = sorted(device.holders, key=lambda holder: not (wasted and holder.partition == wasted.id))
     kind = verdict.kind if verdict and verdict.kind != "unknown" else "-"
     held = holders[0].name if holders else "-"
+    held = f"({verdict.cause}) {held}" if verdict and verdict.cause else held
     if len(holders) > 1:
         held += f" +{len(holders) - 1}"
     return [(STYLES["slow"] if verdict and verdict.is_waste else "", f"{cells.fit(kind, 9)} "), ("", held)]
@@ -146,5 +147,9 @@ def _work(device: Device) -> Line:
 def _counts(row: Row) -> Line:
     sick = sum(bool(device.attention) for device in row.devices)
     count = f"{sick} of {len(row.devices)} to look at" if sick else f"{len(row.devices)} found"
+    if ports := [port for port in (row.host.node.ports if row.host.node else ()) if port.level != "unused"]:
+        count += (
+            f", {sum(port.level not in ('failed', 'degraded') for port in ports)} of {len(ports)} ports well"
+        )
     simulated = row.host.node and row.host.node.simulated
     return [("", f"{count} (simulated)" if simulated else count)]

@@ -47,7 +47,7 @@ def summary(node: Node) -> str:
 
 def _of_node(node: Node, root: str) -> Iterator[Note]:
     for finding in node.health.findings:
-        yield _of_finding(finding, "This node")
+        yield _of_finding(finding, f"Port {finding.port}" if finding.port else "This node")
     for backend in node.backends:
         for problem in backend.problems:
             level, text = "notice" if backend.up else "unknown", f"{problem.place}: {problem.message}"

@@ -14,7 +14,7 @@ from exporter.model.metric import Metric
 from exporter.model.problems import Problem
 from exporter.model.snapshot import DeviceView, Snapshot, SourceView
 from exporter.model.vendor import Vendor
-from exporter.model.verdicts import KINDS, evidence
+from exporter.model.verdicts import KINDS, advice, evidence
 from exporter.outputs.api import attention
 from exporter.outputs.api import schema as api
 from exporter.outputs.api.history import MAX_POINTS, Recorder
@@ -50,6 +50,12 @@ def node(
         totals=_totals(devices),
         devices=devices,
         backends=[_backend(source, snapshot) for source in snapshot.sources],
+        ports=[
+            api.Port(
+                p.name, p.pci_address, p.link_layer, p.state, p.level, p.rate and p.rate * 1e9, list(p.near)
+            )
+            for p in snapshot.ports
+        ],
     )
     described.attention = attention.notes(described, root)
     described.summary = attention.summary(described)
@@ -112,7 +118,7 @@ def _attention(view: DeviceView) -> str:
     if not view.state.up or (view.state is State.OK and view.health.level == "unknown"):
         return "unknown"
     kinds = (series.labels[0] for series in view.values if series.metric is m.BOTTLENECK)
-    return "slow" if any(KINDS[kind].is_waste for kind in kinds) else ""
+    return "slow" if view.waits or any(KINDS[kind].is_waste for kind in kinds) else ""
 
 
 def _sensor(view: DeviceView) -> str:
@@ -127,7 +133,13 @@ def _sensor(view: DeviceView) -> str:
 
 def _verdict(view: DeviceView, partition: str = "") -> api.Verdict | None:
     kind = view.verdict(partition)
-    return api.Verdict(kind, evidence=evidence(view, partition), **KINDS[kind]._asdict()) if kind else None
+    if kind is None:
+        return None
+    waits, words = view.waits.get(partition), KINDS[kind]._replace(advice=advice(view, partition))
+    words = words._replace(is_waste=words.is_waste or bool(waits))
+    return api.Verdict(
+        kind, evidence=evidence(view, partition), cause=waits[0].reason if waits else "", **words._asdict()
+    )
 
 
 def _roofline(view: DeviceView, vendor: Vendor, partition: str = "") -> api.Roofline:

@@ -25,6 +25,7 @@ class Verdict(Struct):
     evidence: str
     advice: str
     is_waste: bool
+    cause: str = ""
 
 
 class Roofline(Struct):
@@ -128,6 +129,16 @@ class Backend(Struct):
     problems: list[Problem]
 
 
+class Port(Struct):
+    name: str
+    pci_address: str
+    link_layer: str
+    state: str
+    level: str
+    bits_per_second: float | None
+    nearest_devices: list[str]
+
+
 class Note(Struct):
     level: str
     gpu_ids: list[int]
@@ -159,6 +170,7 @@ class Node(Struct, kw_only=True):
     totals: Totals
     devices: list[Device]
     backends: list[Backend]
+    ports: list[Port] = []
 
 
 def urgency(level: str) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from datetime import datetime
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
@@ -23,6 +23,9 @@ from exporter.stages.health.checks import Observation
 from exporter.stages.health.device import DeviceRules, level_of
 from exporter.stages.health.repeats import FaultHistory
 from exporter.stages.inventory import MISSING
+
+if TYPE_CHECKING:
+    from exporter.stages.health.network import Network
 
 # The exporter leaves these alone on purpose, so they do not make the node `unknown`.
 LEFT_ALONE = {State.SUSPENDED: "it is suspended", State.PASSTHROUGH: "a virtual machine has it"}
@@ -46,6 +49,7 @@ class HealthStage:
         self._dormant: dict[DeviceKey, HealthRecord] = {}
         self._cleared: dict[str, float] = {}
         self._history = FaultHistory()
+        self._network: Network | None = None
         self._log: tuple[LogLine, ...] = ()
         self._missing_since: datetime | None = None
 
@@ -57,6 +61,8 @@ class HealthStage:
         if snapshot.recalled is not self._recalled and (recalled := snapshot.recalled):
             self._recalled, self._history.faults = recalled, self._history.faults | (recalled.faults or {})
             self._dormant = {(record.vendor, record.id): record for record in recalled.health or ()}
+            if recalled.ports:
+                self._ports().recall(recalled.ports)
         self._cleared |= snapshot.cleared
         views = [
             self._judge(view, self._rules_of(view, snapshot), snapshot, settings) for view in snapshot.devices
@@ -69,10 +75,20 @@ class HealthStage:
         incomplete = "some devices have yet to answer" if snapshot.pending else incomplete
         unread = any(problem.unread for source in backends for problem in source.problems)
         snapshot = replace(snapshot, devices=tuple(views), complete=not (incomplete or unread))
-        health = self._judge_node(snapshot, config, incomplete)
+        of_ports: list[Finding] = []
+        if settings.network and (self._network or snapshot.ports or settings.expected_ports):
+            snapshot, of_ports, doubt = self._ports().judge(snapshot, settings)
+            incomplete = incomplete or doubt
+        health = self._judge_node(snapshot, config, incomplete, of_ports)
         return replace(snapshot, health=health).remembering(
             health=self._records(snapshot), faults=self._history.faults
         )
+
+    def _ports(self) -> Network:
+        from exporter.stages.health.network import Network
+
+        self._network = self._network or Network()
+        return self._network
 
     def _rules_of(self, view: DeviceView, snapshot: Snapshot) -> DeviceRules:
         device = view.device
@@ -116,9 +132,10 @@ class HealthStage:
         health = combined(findings, unknown_reason) if findings or unknown_reason else HEALTHY
         return replace(view, health=health, undecided=undecided)
 
-    def _judge_node(self, snapshot: Snapshot, config: Config, incomplete: str) -> Health:
+    def _judge_node(
+        self, snapshot: Snapshot, config: Config, incomplete: str, findings: list[Finding]
+    ) -> Health:
         settings = config.settings.health
-        findings: list[Finding] = []
         for name, vendor in snapshot.vendors.items():
             key = name, ""
             if key not in self._node and (settings.kernel_log or key in self._dormant):
@@ -197,7 +214,7 @@ def missing(snapshot: Snapshot, expect: int | Mapping[str, int] | None) -> Findi
     found = [v.device.vendor for v in snapshot.devices if v.state is not State.NO_DRIVER or v.device.driver]
     for vendor, expected in expect.items() if isinstance(expect, Mapping) else [("", expect)]:
         count = found.count(vendor.lower()) if vendor else len(found)
-        if count < expected:
+        if count < expected and vendor.lower() != "ports":
             kind = f"{vendor} devices".lstrip()
             return _gap(f"{count} of the expected {expected} {kind} are there with a driver", snapshot)
     return None

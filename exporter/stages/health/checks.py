@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from exporter.model import catalogue as m
 from exporter.model import rules
+from exporter.model.allocation import Allocation
 from exporter.model.device import NODE, Device, State
 from exporter.model.health import LogLine
 from exporter.model.metric import Metric, Series
@@ -35,11 +36,11 @@ class PastEvent(NamedTuple):
 
 
 class Observation(Struct, gc=False):
-    """`holders` are those who held the device at this poll or the one before."""
+    """`allocations` are those of this poll and the one before."""
 
     view: DeviceView
     snapshot: Snapshot
-    holders: str = ""
+    allocations: tuple[Allocation, ...] = ()
 
 
 # The evidence of a fault; `False` if there is none; `None` if the readings do not show which.

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from exporter.config.schema import HealthSettings
 from exporter.model import catalogue as m
+from exporter.model.allocation import Allocation
 from exporter.model.device import Device, State
 from exporter.model.rules import Rule
 from exporter.model.snapshot import DeviceView, Snapshot
@@ -15,7 +16,6 @@ from exporter.stages.health import checks
 from exporter.stages.health.checks import Observation
 from exporter.stages.health.watch import NOTHING, RuleState
 
-MOST_NAMED = 3
 _METER = m.ENERGY_METER.series()
 
 
@@ -42,7 +42,7 @@ class DeviceRules:
         self._energy: float | None = None
         self._lower_energy = math.inf
         self._energy_recalled = False
-        self._holders: list[str] = []
+        self._held: tuple[Allocation, ...] = ()
         self._record: HealthRecord | None = None
         self.follow(())
 
@@ -68,8 +68,8 @@ class DeviceRules:
         """Returns the rules that are active."""
         view = observation.view
         self._notice_reset(view)
-        if view.allocations or self._holders:
-            observation.holders = self._note_holders(view)
+        # A job that a fault has ended may have left by the poll that shows the fault.
+        observation.allocations, self._held = (*self._held, *view.allocations), view.allocations
         shown = (
             list(map(view.values.get, self._series)),
             view.state,
@@ -146,11 +146,3 @@ class DeviceRules:
             self._energy, self._energy_recalled, self.resets = None, False, self.resets + 1
             for watch in self.all:
                 watch.was_reset()
-
-    def _note_holders(self, view: DeviceView) -> str:
-        """A job that a fault has ended may have left by the poll that shows the fault."""
-        held = (one.holder._replace(user="", process="", account="") for one in view.allocations if one.share)
-        before, self._holders = self._holders, [holder.title for holder in held]
-        names = sorted(filter(None, {*before, *self._holders}))
-        more = len(names) - MOST_NAMED
-        return ", ".join(names[:MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 
+from exporter.model.allocation import holders_of
 from exporter.model.device import State
 from exporter.model.health import Finding, Level, moment
 from exporter.model.rules import Logged, Rule
@@ -145,7 +146,7 @@ class RuleState:
             snapshot = observation.snapshot
             self.since = snapshot.wall_clock - (age or 0)
             recent = age is not None and age <= FRESH_INTERVALS * snapshot.interval
-            self.hit = observation.holders if recent else ""
+            self.hit = holders_of(observation.allocations) if recent else ""
 
     def _decide(self, evidence: str, decided: bool) -> None:
         if decided:

@@ -78,6 +78,7 @@ function deviceRows(device) {
     gauge("Power", device.power_watts, device.power_limit_watts, whole, "W", Infinity),
     el("td.verdict", { "data-name": "Verdict" },
       verdict?.is_waste ? pill(verdict.title, "warn") : verdict && verdict.kind !== "unknown" ? verdict.title : dim("–"),
+      verdict?.cause && el("div.dim", words(verdict.cause)),
       wasted && el("div.dim", wasted.title)),
     el("td.holders", { "data-name": "Held by" },
       holder ? el("div.holder", holder.name) : dim("–"),
@@ -95,6 +96,13 @@ function table({ devices }) {
     el("thead", el("tr", heads.map((text) => el("th", { scope: "col" }, text)))),
     el("tbody", worstFirst.map(deviceRows)),
   );
+}
+
+function ports({ ports: list = [] }) {
+  const item = ({ name, level, link_layer: layer, state, bits_per_second: rate, nearest_devices: near }) =>
+    el("li", { "data-key": name, title: near.length ? `Nearest to ${near.join(", ")}` : "" },
+      el("b", name), " ", pill(level, TONES[level] ?? "quiet"), " ", dim(rate ? `${layer}, ${rate / 1e9} Gbit/s` : `${layer}, ${state}`));
+  return list.length > 0 && el("section.card.live", { id: "ports", "data-key": "ports" }, el("h3", "Network ports"), el("ul", list.map(item)));
 }
 
 function backends({ backends: list, stalled }) {
@@ -120,7 +128,7 @@ function show() {
   if (!node) return;
   const focused = document.activeElement;
   document.title = `${node.host}: ${failure ? "no answer" : node.summary}`;
-  patch(byId("page"), [header(node), attention(node), table(node), backends(node)].filter(Boolean));
+  patch(byId("page"), [header(node), attention(node), table(node), ports(node), backends(node)].filter(Boolean));
   const polled = known(node.age_seconds) ? `, last ${span(age)} ago` : "";
   patch(byId("about"), [new Text(`accel-exporter ${node.version} · polls every ${node.interval_seconds} s${polled}`)]);
   // A row that moves loses the focus.

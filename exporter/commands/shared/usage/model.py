@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from exporter.commands.report.prices import Prices
+from exporter.commands.shared.usage.prices import Prices
 from exporter.model.allocation import Holder
 
 _ADDED = ("busy", "idle", "joules", "delivered", "cycles", "memory_cycles", "link_errors", "cost")
@@ -166,6 +166,9 @@ class Report(Struct, kw_only=True):
     # The values of `held`, `busy` and `watts` by time, a `step` apart. A time without data is missing.
     curves: dict[str, dict[float, float]] = {}
     step: float = 0
+    # For `run`: the host's part, and each finding with its evidence.
+    cause: str = ""
+    faults: list[str] = []
     # More fields for the JSON form.
     more: dict[str, object] = {}
 

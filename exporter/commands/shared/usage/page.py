@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from html import escape
 from importlib.resources import files
 
-from exporter.commands.report import forms, words
-from exporter.commands.report.model import Report
 from exporter.commands.shared import reports
+from exporter.commands.shared.usage import forms, words
+from exporter.commands.shared.usage.model import Report
 from exporter.util.text import printable
 
 MAX_BARS = 50
@@ -46,20 +47,46 @@ def as_html(report: Report, top: int | None) -> str:
         _over_time(report, "Power in watts", ("watts",)),
     ]
     body.append(_tag("div", *plots, *_by_row(report), kind="plots"))
-    (head, *rows), left_out = forms.table(report, top)
-    lines = (
-        _tag("tr", *(_tag(cell, _text(text)) for text in row))
-        for cell, row in (("th", head), *(("td", r) for r in rows))
-    )
+    rows, left_out = forms.table(report, top)
     body += (
         _tag("h2", "Devices" if report.devices else "Totals" if report.groups else "Holders"),
-        _tag("div", _tag("table", *lines), kind="wide"),
+        _table(rows),
     )
-    body.append(_tag("p", left_out, kind="dim"))
+    return _document(report.title, [*body, _tag("p", left_out, kind="dim")])
+
+
+def of_sections(
+    title: str, subtitle: str, sections: Mapping[str, Sequence[str] | Sequence[tuple[str, ...]]]
+) -> str:
+    """A page whose sections are lists of sentences, or tables with their headings in the first row."""
+    body = [_tag("h1", _text(title)), _tag("p", _text(subtitle), kind="dim")]
+    for heading, content in sections.items():
+        sentences = (_tag("li", _text(line)) for line in content if isinstance(line, str))
+        rows = [row for row in content if isinstance(row, tuple)]
+        body += _tag("h2", _text(heading)), _table(rows) if rows else _tag("ul", *sentences)
+    return _document(title, body)
+
+
+def _table(rows: Sequence[tuple[str, ...]]) -> str:
+    """Each cell has its heading, which a narrow screen shows beside it."""
+
+    def cell(heading: str, text: str) -> str:
+        kind = " class=number" if re.fullmatch(r"[-\d.,%]+", text) else ""
+        return f'<td data-name="{_text(heading)}"{kind}>{_text(text)}</td>'
+
+    head = _tag("tr", *(_tag("th", _text(text)) for text in rows[0]))
+    return _tag(
+        "table",
+        _tag("thead", head),
+        _tag("tbody", *(_tag("tr", *map(cell, rows[0], row)) for row in rows[1:])),
+    )
+
+
+def _document(title: str, body: Sequence[str]) -> str:
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-        f"<title>{_text(report.title)}</title><style>{files(__package__).joinpath('page.css').read_text()}</style>\n"
+        f"<title>{_text(title)}</title><style>{files(__package__).joinpath('page.css').read_text()}</style>\n"
         f"<body>{chr(10).join(body)}</body></html>\n"
     )
 

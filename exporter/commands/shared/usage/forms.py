@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
-from exporter.commands.report import words
-from exporter.commands.report.model import Capacity, DeviceRow, GroupRow, HolderRow, Report, Row, Usage
-from exporter.commands.report.prices import Prices
-from exporter.commands.report.words import figure, percent
 from exporter.commands.shared import reports
+from exporter.commands.shared.usage import words
+from exporter.commands.shared.usage.model import Capacity, DeviceRow, GroupRow, HolderRow, Report, Row, Usage
+from exporter.commands.shared.usage.prices import Prices
+from exporter.commands.shared.usage.words import figure, percent
 from exporter.model.allocation import Holder
 from exporter.model.verdicts import KINDS
 from exporter.util.text import counted, printable
@@ -79,9 +79,10 @@ def sections(report: Report) -> dict[str, list[str]]:
         found = [report.no_straggler]
     every = {
         "Capacity": [_capacity(report.capacity)] if report.capacity else [],
+        "Main cause": [report.cause] if report.cause else [],
         "Straggler": found,
         "Advice": report.advice,
-        "Health findings": findings or ["None."],
+        "Health findings": report.faults or findings or ["None."],
         "Gaps in the data": report.gaps,
     }
     return {heading: lines for heading, lines in every.items() if lines}
@@ -261,7 +262,7 @@ def as_json(report: Report, top: int | None) -> str:
     if report.devices:
         whole["stragglers"] = [_names(one.device) | {"evidence": one.evidence} for one in report.stragglers]
         whole["no_straggler"] = report.no_straggler or None
-    kind = "devices" if report.devices else "groups" if report.groups else "holders"
+    kind = "holders" if report.holders else "groups" if report.groups else "devices"
     whole[kind] = [_names(row) | described(row.usage) | _more(row) for row in rows]
     return json.dumps(whole, indent=2) + "\n"
 

@@ -10,10 +10,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median_high, median_low
 
-from exporter.commands.report.model import DeviceRow, Straggler, Usage
+from exporter.commands.shared.usage.model import DeviceRow, Straggler, Usage
 
 USED = 0.05
 THROTTLED_MORE, CLOCK_LOWER, WAITING_LESS, STALLED_LESS, POWER_HIGHER = 0.1, 0.1, 0.2, 0.1, 0.15
+MFU_LOWER, SAME_LOAD = 0.1, 0.05
 ERRORS_A_MINUTE, LEAST_ERRORS, TIMES_MORE_ERRORS = 1, 10, 10
 Figure = Callable[[Usage], float | None]
 
@@ -53,6 +54,10 @@ def _clock(usage: Usage) -> float | None:
     return usage.cycles / usage.busy if usage.cycles and usage.busy else None
 
 
+def _memory_clock(usage: Usage) -> float | None:
+    return usage.memory_cycles / usage.busy if usage.memory_cycles and usage.busy else None
+
+
 def _errors(usage: Usage) -> float | None:
     return None if usage.link_errors is None else 60 * usage.link_errors / usage.held
 
@@ -79,6 +84,8 @@ class _Peers:
             middle(median_low, _watts),
             middle(median_low, lambda usage: usage.busy_share),
         )
+        self._memory_clock = middle(median_high, _memory_clock)
+        self._delivered = middle(median_high, lambda usage: usage.delivered_share)
         self._stalled = middle(median_high, lambda usage: usage.share_of("stalled"))
         self._idle = middle(median_low, lambda usage: usage.share_of("idle"))
 
@@ -88,6 +95,12 @@ class _Peers:
             yield f"it was throttled ({reason}) {throttled:.0%} of the time, its peers {self._throttled:.0%}"
         if (clock := _clock(usage)) and clock <= (1 - CLOCK_LOWER) * self._clock:
             yield f"it worked at {clock / 1e6:,.0f} MHz, its peers at {self._clock / 1e6:,.0f}"
+        if (clock := _memory_clock(usage)) and clock <= (1 - CLOCK_LOWER) * self._memory_clock:
+            yield f"its memory worked at {clock / 1e6:,.0f} MHz, its peers' at {self._memory_clock / 1e6:,.0f}"
+        same_load, delivered = (usage.busy_share or 0) >= self._busy - SAME_LOAD, usage.delivered_share
+        least = min((1 - MFU_LOWER) * self._delivered, self._delivered - SAME_LOAD)
+        if same_load and delivered is not None and delivered <= least:
+            yield f"under the same load its MFU was {delivered:.0%}, its peers' {self._delivered:.0%}"
         errors = _errors(usage) or 0
         if (usage.link_errors or 0) >= LEAST_ERRORS and errors >= max(
             ERRORS_A_MINUTE, TIMES_MORE_ERRORS * self._errors

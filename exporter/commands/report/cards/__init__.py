@@ -1,0 +1,1 @@
+"""`report --devices`: which cards to send back."""

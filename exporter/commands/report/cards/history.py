@@ -1,0 +1,202 @@
+"""What the store knows of each card. A card is known by its serial number, in whichever node and slot it was at the time."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from msgspec import Struct
+
+from exporter.commands.report.period import Period
+from exporter.commands.report.selectors import JOBS, WHO, Scope, holder_of
+from exporter.commands.report.store import Labels, Store, one_of
+from exporter.commands.report.tally import Tally, is_listed
+from exporter.model import catalogue as m
+from exporter.model.allocation import Holder
+from exporter.model.metric import Metric
+
+# The period is looked at in this many steps. A finding is seen however short it is.
+STEPS, SHORTEST_STEP = 500, 60
+LOADED = 0.9
+SLOT, CARD = "instance,vendor,device", "serial,uuid,model,simulated"
+# These say nothing of the card itself.
+NOT_THE_CARDS = 'finding!~"no_driver|fabric_down|fabric_degraded|peer_recovery|pcie_fatal_nearby"'
+
+
+class Card(Struct, kw_only=True):
+    """`node` and `device` are where it was last. The means are of the time under load."""
+
+    serial: str
+    uuid: str
+    vendor: str
+    model: str
+    node: str
+    device: str
+    simulated: bool
+    slots: int = 0
+    # How often each finding began, by its level.
+    failed: dict[str, int] = {}
+    degraded: dict[str, int] = {}
+    to_replace: bool = False
+    seconds_out: float = 0
+    jobs_hit: set[Holder] = set()
+    seconds_hit: float = 0
+    seconds_loaded: float = 0
+    celsius: float | None = None
+    hertz: float | None = None
+    watts: float | None = None
+    # Corrected ECC errors in the first and the second half of the period.
+    errors_before: float | None = None
+    errors_after: float | None = None
+    signs: list[str] = []
+
+
+def _key(labels: Labels) -> object:
+    return labels.get("uuid") or labels.get("serial") or tuple(map(labels.get, SLOT.split(",")))
+
+
+class History:
+    def __init__(self, store: Store, common: str, period: Period) -> None:
+        self._store, self._scope, self._period = store, Scope(common=common), period
+        self._step = max(math.ceil(period.seconds / STEPS), SHORTEST_STEP)
+        info = f"max by ({SLOT},{CARD}) (count_over_time({self._of(m.DEVICE_INFO)}[{self._step}s]))"
+        # Of a step in which a card was swapped, the one that was there for longer has all.
+        self._info = f"(topk by ({SLOT}) (1, {info}) ^ 0)"
+        self._cards: dict[object, Card] = {}
+        # The last card with a name that each slot has had.
+        self._unnamed: dict[object, object] = {}
+
+    def cards(self) -> list[Card]:
+        self._find()
+        if self._cards:
+            self._add_findings()
+            self._add_means()
+        return list(self._cards.values())
+
+    def _of(self, metric: Metric, *only: str) -> str:
+        return self._scope.selectors(metric, *only)[0]
+
+    def _by_card(self, expression: str, info: str = "") -> str:
+        return f"({expression}) * on ({SLOT}) group_left ({CARD}) {info or self._info}"
+
+    def _find(self) -> None:
+        seen = f"max by ({SLOT},{CARD}) (timestamp({self._of(m.DEVICE_INFO)}))"
+        query = f"{seen} or max_over_time({seen}[{self._period.seconds}s:{self._step}s])"
+        rows = sorted(self._store.one(self._period.end, query), key=lambda row: row[1])
+        named = {
+            (labels.get("instance"), labels.get("device"))
+            for labels, _ in rows
+            if isinstance(_key(labels), str)
+        }
+        slots: defaultdict[object, set[object]] = defaultdict(set)
+        for labels, _ in rows:
+            get, key = labels.get, _key(labels)
+            slot = get("instance"), get("device")
+            if isinstance(key, str) or slot not in named:
+                slots[key].add(slot)
+                facts: dict[str, Any] = {
+                    name: get(name, "") for name in ("serial", "uuid", "vendor", "model", "device")
+                }
+                self._cards[key] = Card(
+                    **facts, node=get("instance", ""), simulated="simulated" in labels, slots=len(slots[key])
+                )
+            if isinstance(key, str):
+                self._unnamed[tuple(map(get, SLOT.split(",")))] = key
+
+    def _card_rows(self, query: str) -> Iterator[tuple[Card, Labels, dict[float, float]]]:
+        start, end, _ = self._period
+        # The last step ends with the period.
+        first = end - (end - start - 1) // self._step * self._step
+        for labels, values in self._store.over(query, first, end, self._step):
+            # A card that is dead gives no serial number, and is the last one that did in its slot.
+            if card := self._cards.get(_key(labels)) or self._cards.get(self._unnamed.get(_key(labels))):
+                yield card, labels, values
+
+    def _add_findings(self) -> None:
+        step, findings = f"[{self._step}s]", self._of(m.DEVICE_FINDING, NOT_THE_CARDS)
+        sick = self._store.one(
+            self._period.end, f"count by (instance) (count_over_time({findings}[{self._period.seconds}s]))"
+        )
+        if not sick:
+            return
+        nodes = f"instance=~{one_of(sorted({labels.get('instance', '') for labels, _ in sick}))}"
+        info = self._info.replace(self._of(m.DEVICE_INFO), self._of(m.DEVICE_INFO, nodes))
+        times: defaultdict[tuple[int, str, str], set[float]] = defaultdict(set)
+        cards = {}
+        in_force = f"max by ({SLOT},finding,level,action,hit) (max_over_time({findings}{step}))"
+        for card, labels, values in self._card_rows(self._by_card(in_force, info)):
+            cards[id(card)] = card
+            times[id(card), labels["level"], labels["finding"]] |= values.keys()
+            card.to_replace |= labels.get("action") == "replace"
+            card.jobs_hit |= set(_named_in(labels.get("hit", ""))) if labels["level"] == "failed" else set()
+        for (number, level, name), own in times.items():
+            counts = cards[number].failed if level == "failed" else cards[number].degraded
+            counts[name] = 1 + sum(
+                later - earlier > 1.5 * self._step for earlier, later in pairwise(sorted(own))
+            )
+        failed = self._of(m.DEVICE_FINDING, NOT_THE_CARDS, 'level="failed"')
+        share = f"max by ({SLOT}) (count_over_time({failed}{step})) / max by ({SLOT}) (count_over_time({self._of(m.DEVICE_UP, nodes)}{step}))"
+        for card, _, values in self._card_rows(self._by_card(share, info)):
+            card.seconds_out += self._step * sum(min(value, 1) for value in values.values())
+        held = self._of(m.WORKLOAD_FINDING, NOT_THE_CARDS, 'level="failed"')
+        holders = f"max by ({SLOT},{','.join(WHO)}) (max_over_time({held}{step}) ^ 0)"
+        for card, labels, _ in self._card_rows(self._by_card(holders, info)):
+            card.jobs_hit |= {_job(holder_of(labels))} if is_listed(holder_of(labels)) else set()
+        self._add_hours_hit()
+
+    def _add_hours_hit(self) -> None:
+        """A job that a fault hit loses the time of all of its devices."""
+        theirs = self._scope.of_holders({job for card in self._cards.values() for job in card.jobs_hit})
+        held: defaultdict[Holder, float] = defaultdict(float)
+        for (holder, _), usage in (
+            Tally(self._store, theirs, self._period).entries.items() if theirs.matchers else ()
+        ):
+            held[_job(holder)] += usage.held
+        for card in self._cards.values():
+            card.seconds_hit = sum(held[job] for job in card.jobs_hit)
+
+    def _add_means(self) -> None:
+        seconds, step, whole = self._period.seconds, self._step, 'partition=""'
+        info = f"(topk by ({SLOT}) (1, max by ({SLOT},{CARD}) (timestamp({self._of(m.DEVICE_INFO)}))) ^ 0)"
+        loaded = f"max by ({SLOT}) ({self._of(m.UTILIZATION, whole)}) >= {LOADED}"
+        gauges = {
+            "celsius": self._of(m.TEMPERATURE, 'sensor="chip"'),
+            "hertz": self._of(m.CLOCK, 'domain="core"'),
+            "watts": self._of(m.POWER),
+        }
+        queries = {"count": f"count_over_time(({self._by_card(loaded, info)})[{seconds}s:{step}s])"}
+        for name, gauge in gauges.items():
+            under_load = self._by_card(f"max by ({SLOT}) ({gauge}) and ({loaded})", info)
+            queries[name] = f"avg_over_time(({under_load})[{seconds}s:{step}s])"
+        errors = self._of(m.ECC_ERRORS, 'type="corrected"')
+        gained = self._by_card(f"max by ({SLOT}) (clamp_min({errors} - {errors} offset {step}s, 0))", info)
+        queries["errors_after"] = f"sum_over_time(({gained})[{max(seconds // 2, 1)}s:{step}s])"
+        queries["errors_before"] = (
+            f"sum_over_time(({gained})[{max(seconds // 2, 1)}s:{step}s] offset {max(seconds // 2, 1)}s)"
+        )
+        answers = self._store.at(self._period.end, queries)
+        counts = {tuple(sorted(labels.items())): count for labels, count in answers.pop("count")}
+        for name, rows in answers.items():
+            # A card that has moved has the means of the slot in which it worked the most.
+            for labels, value in sorted(rows, key=lambda row: counts.get(tuple(sorted(row[0].items())), 0)):
+                if card := self._cards.get(_key(labels)):
+                    setattr(card, name, value if name in gauges else (getattr(card, name) or 0) + value)
+                    if name in gauges:
+                        card.seconds_loaded = step * counts.get(tuple(sorted(labels.items())), 0)
+
+
+def _job(holder: Holder) -> Holder:
+    return Holder(**{name: getattr(holder, name) for name in ("namespace", "pod", *JOBS)})
+
+
+def _named_in(hit: str) -> Iterator[Holder]:
+    """The jobs and pods in a finding's label `hit`. One that the fault ended at once has no time under the finding."""
+    for title in re.sub(r" and \d+ more$", "", hit).split(", "):
+        if match := re.fullmatch(r"(Slurm|PBS|LSF) job (.+)", title):
+            yield Holder(**{f"{match[1].lower()}_job": match[2]})
+        elif match := re.fullmatch(r"([^/]+)/([^/]+)", title):
+            yield Holder(match[1], match[2])

@@ -1,0 +1,1 @@
+"""`run`: `time` for accelerators."""
