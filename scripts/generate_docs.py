@@ -37,7 +37,8 @@ EVERY_DEVICE = {
         catalogue.WORKLOAD_SHARE,
         catalogue.WORKLOAD_UNTIL,
     ),
-    catalogue.WORKLOAD_RESUMED,
+    *(catalogue.WORKLOAD_RESUMED, catalogue.WORKLOAD_SINCE, catalogue.WORKLOAD_JOB, catalogue.WORKLOAD_CAUSE),
+    *(catalogue.UNBILLED, catalogue.UNBILLED_UNTIL, catalogue.BOTTLENECK_REASON),
 }
 # The families that the exporter works out for a device that has any of these.
 DERIVED_FROM = {
@@ -48,7 +49,10 @@ DERIVED_FROM = {
         (catalogue.PIPE_ACTIVE,),
     ),
     **dict.fromkeys((catalogue.PEAK_BANDWIDTH, catalogue.RIDGE), (catalogue.PEAK_FLOPS,)),
-    **dict.fromkeys((catalogue.BOTTLENECK_REASON, catalogue.WORKLOAD_THROTTLED), (catalogue.THROTTLED,)),
+    catalogue.WORKLOAD_THROTTLED: [catalogue.THROTTLED],
+    catalogue.WORKLOAD_MEMORY_CYCLES: [catalogue.THROTTLED],
+    catalogue.WORKLOAD_UNMETERED: [catalogue.POWER],
+    catalogue.WORKLOAD_METER: [catalogue.ENERGY],
     catalogue.WORKLOAD_ENERGY: [catalogue.POWER],
     catalogue.WORKLOAD_PEAK_MEMORY: [catalogue.MEMORY_USED],
     catalogue.WORKLOAD_CYCLES: [catalogue.THROTTLED],

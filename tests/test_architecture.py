@@ -80,7 +80,9 @@ def test_the_demo_trees_that_tests_use_import_nothing_from_the_backends():
 
 def test_what_is_off_is_not_imported(root, config_file):
     config = config_file(
-        workloads={"kubelet": False, "processes": False, "slurm": False}, backends={"disabled": ["amd"]}
+        workloads={"kubelet": False, "processes": False, "slurm": False},
+        health={"network": False},
+        backends={"disabled": ["amd"]},
     )
     command = [COMMAND, "once", "--path.rootfs", root, "--config.file", config]
     code = "import atexit, runpy, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr)); "

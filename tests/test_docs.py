@@ -48,4 +48,6 @@ def test_the_reference_names_every_vendor_that_gives_a_family(gpus, daemon):
 
 def test_every_rule_has_its_meaning_source_and_advice_and_waits_a_minute_at_most():
     for rule in (rule for vendor in registry.installed_facts() for rule in rules_of(vendor)):
-        assert all((rule.meaning, rule.source, rule.advice, rule.wait <= 60)), rule.name
+        # A driver's upgrade takes minutes, during which the device is `unknown`.
+        longest = 300 if rule.name == "no_driver" else 60
+        assert all((rule.meaning, rule.source, rule.advice, rule.wait <= longest)), rule.name

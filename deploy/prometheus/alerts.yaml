@@ -166,7 +166,10 @@ groups:
           description: "A restart may forget findings and accounts. On the node, run: accel-exporter doctor"
           runbook_url: docs/runbook.md#accelexporterstatetrouble
       - alert: AccelExporterDown
-        expr: up == 0 and on (job, instance) last_over_time(accel_exporter_build_info[6h])
+        expr: |
+          up{job=~".*accel-exporter.*"} == 0
+            or
+          (up == 0 and on (job, instance) last_over_time(accel_exporter_build_info[6h]))
         for: 5m
         labels: {severity: warning}
         annotations:

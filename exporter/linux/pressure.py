@@ -13,6 +13,7 @@ from typing import NamedTuple
 from exporter.linux.files import Files, parse_count
 from exporter.model.allocation import Wait
 from exporter.model.problems import ProblemCollector
+from exporter.util.text import counted
 
 MOUNT = "sys/fs/cgroup"
 # Shares are of the last this many seconds, or of the time since the last poll if that is longer.
@@ -120,7 +121,7 @@ class _Cgroup:
         if throttled >= THROTTLED:
             yield Wait(
                 "cpu_quota",
-                f"throttled in {throttled:.0%} of periods by a limit of {limit:.3g} CPU{'s' * (limit != 1)}",
+                f"throttled in {throttled:.0%} of periods by a limit of {limit:.3g} {'CPU' if limit == 1 else 'CPUs'}",
             )
         shares = {
             name: (total - then.seconds.get(name, total)) / (now.at - then.at)
@@ -145,7 +146,7 @@ class _Cgroup:
         ):
             yield Wait(
                 "cpu",
-                f"its processes used {min(shares['used'] / count, 1):.0%} of their {count} CPU{'s' * (count != 1)}",
+                f"its processes used {min(shares['used'] / count, 1):.0%} of their {counted(count, 'CPU')}",
             )
 
 

@@ -64,7 +64,7 @@ def _readers(folder: Files, name: str) -> Iterator[_Reader]:
     # The host's virtual functions come and go with their users, and the physical port is judged anyway.
     if folder.link("device/physfn"):
         return
-    address = os.path.basename(folder.link("device") or "")
+    address = os.path.basename(os.path.realpath(folder.path + "device"))
     address = address if re.fullmatch(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", address) else ""
     ids = folder.integer("device/vendor", 16), folder.integer("device/device", 16)
     guid = folder.text("node_guid") or ""

@@ -63,7 +63,7 @@ class Vendor(Struct, frozen=True, kw_only=True):
 
     # The variables that limit a program to some devices, in the order in which they apply. Of a group, the first that is set.
     visible_variables: tuple[tuple[str, ...], ...] = ()
-    # By a regular expression for the model: each smaller partition's name, share of the device and GB, the smallest first.
+    # By a regular expression for the model: each smaller partition's title, share of the device and GB, the smallest first.
     partition_sizes: dict[str, tuple[tuple[str, float, float], ...]] = {}
     # Files that `capture` masks whole, by name. A device's `uuid` and `serial` are masked wherever they are.
     identifying_files: tuple[str, ...] = ()

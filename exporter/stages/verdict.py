@@ -129,7 +129,7 @@ def verdict(evidence: Evidence, previous: str = "unknown") -> str:
 
 
 def _without_pipes(evidence: Evidence, used: Mapping[str, float], favour: Callable[[str], float]) -> str:
-    """For a busy device at no ceiling that gives its memory's use and its power, as NVIDIA GPUs before Hopper do."""
+    """For a busy device at no ceiling that gives its memory's use and its power, as older GPUs do."""
     effort, fullest = evidence.effort, max(used, key=used.__getitem__)
     if effort is None:
         return "unknown"

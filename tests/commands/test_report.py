@@ -225,7 +225,7 @@ def test_a_restart_an_outage_and_a_requeue_are_exact_and_gaps_are_stated(report,
     assert (found["device_hours"] * 3600, found["energy_kwh"] * 3.6e6) == pytest.approx(
         (seconds, seconds * 690), rel=1e-3
     )
-    assert found["gaps"][0].startswith(gap) if gap else not found["gaps"]
+    assert found["gaps"][0].startswith(gap) if gap else not found["gaps"], found["gaps"]
 
 
 def test_periods_that_meet_add_up_to_the_whole(report, server):

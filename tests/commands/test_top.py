@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -16,7 +17,7 @@ from exporter.util.errors import UserError
 from tests.support.kubelet import pod
 from tests.support.running import eventually, free_port, get, refusal, run
 from tests.support.terminal import DOWN, END, ENTER, ESCAPE
-from tests.support.trees import A, B, amd_card, remove_from_bus
+from tests.support.trees import A, B, amd_card, job_record, remove_from_bus
 
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b1m\u202e"
 
@@ -264,3 +265,15 @@ def test_without_the_extra_once_works_and_the_screen_says_what_to_install(root, 
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "exporter.daemon" in loaded
     assert not {"prompt_toolkit", "exporter.commands.top", "exporter.outputs.api.describe"} & {*loaded}
+
+
+def test_a_filter_for_one_job_matches_neither_a_longer_number_nor_a_model(root, gpus, daemon):
+    for number, job in enumerate((100, 1001, 7)):
+        gpus.add(minor=number)
+        job_record(root, job, str(number))
+    exporter = daemon()
+    exporter.after_polls(2)
+    shown = run(
+        "top", "--once", exporter.url, "--filter", "job 100", env=os.environ | {"COLUMNS": "160"}
+    ).stdout
+    assert re.findall(r"(?m)H100.* job (\d+)", shown) == ["100"]

@@ -1,12 +1,13 @@
 import json
 import subprocess
 import sys
+import time
 
 from tests.support import needs, nvml
-from tests.support.dashboards import filled, run_pbs_and_lsf_jobs, run_queries, walk
+from tests.support.dashboards import ask, run_pbs_and_lsf_jobs, run_queries, walk
 from tests.support.kubelet import pod
 from tests.support.running import eventually
-from tests.support.trees import A, amd_card
+from tests.support.trees import A, amd_card, job_record
 
 GRAFANA = needs.PROJECT / "deploy/grafana"
 BOARDS = {path.name: json.loads(path.read_text()) for path in sorted((GRAFANA / "dashboards").glob("*.json"))}
@@ -27,7 +28,7 @@ def test_panels_use_the_data_source_variable_and_do_not_overlap():
         assert {node["datasource"]["uid"] for node in walk(board) if "datasource" in node} == {
             "${datasource}"
         }
-        places = [panel["gridPos"] for panel in board["panels"]]
+        places = [node["gridPos"] for node in walk(board["panels"]) if "gridPos" in node]
         cells = [
             (x, y)
             for p in places
@@ -42,19 +43,49 @@ def test_pbs_and_lsf_jobs_are_listed_and_can_be_chosen(root, gpus, daemon, prome
     run_pbs_and_lsf_jobs(root, gpus)
     server = prometheus(daemon())
 
-    def rows(board, title, **chosen):
-        (panel,) = (panel for panel in BOARDS[board]["panels"] if panel["title"] == title)
-        everything = {one["name"]: ".*" for one in BOARDS[board]["templating"]["list"]}
+    def rows(name, title, **chosen):
+        return [labels for labels, _ in ask(server, name, title, time.time() - 60, time.time(), **chosen)[0]]
+
+    devices = "Its devices, the lowest clock first"
+    assert eventually(lambda: len(rows("job", devices)) == 2)
+    holders = rows("workloads", "Holders")
+    for label, job in (("pbs_job", "4711.server"), ("lsf_job", "101")):
+        assert job in [row.get(label) for row in rows("workloads", "By job or pod, the most wasted first")]
+        (its_own,) = (row["device"] for row in holders if row.get(label) == job)
+        assert [row["device"] for row in rows("job", devices, **{label: job})] == [its_own]
+
+
+def test_a_node_that_stops_answering_is_counted_listed_and_out_of_service(root, gpus, daemon, prometheus):
+    gpus.add(field4=1), gpus.add(), gpus.add(utilization=0, gpm=0)
+    dying = daemon()
+    server = prometheus(dying, daemon(), job={"job_name": "nodes"})
+
+    def figures():
+        titles = "Nodes down", "Devices failed", "Devices", "Free", "Out of service"
         return [
-            row["metric"] for row in server.query(filled(panel["targets"][0]["expr"], everything | chosen))
+            value
+            for title in titles
+            for _, value in ask(server, "fleet", title, time.time() - 60, time.time())[0]
         ]
 
-    assert eventually(lambda: len(rows("job.json", "Power")) == 2)
-    holders = rows("workloads.json", "Holders")
-    for label, job in (("pbs_job", "4711.server"), ("lsf_job", "101")):
-        assert {label: job} in rows("workloads.json", "By job")
-        (its_own,) = (row["device"] for row in holders if row.get(label) == job)
-        assert [row["device"] for row in rows("job.json", "Power", **{label: job})] == [its_own]
+    eventually(lambda: figures() == [0, 2, 6, 2, 2])
+    dying.close()
+    eventually(lambda: figures() == [1, 1, 6, 1, 4])
+    (rows,) = ask(server, "fleet", "What is wrong", time.time() - 60, time.time())
+    worst_first = [
+        (labels["level"], labels["finding"]) for labels, _ in sorted(rows, key=lambda row: -row[1])
+    ]
+    assert worst_first == [("down", "it cannot be scraped"), ("failed", "uncorrected_ecc")]
+
+
+def test_a_tenant_of_a_partition_sees_only_its_own_memory(root, gpus, daemon, prometheus):
+    gpus.add(**nvml.mig(0, 1, used=1000, uuid="MIG-a") | nvml.mig(1, 2, used=9000, uuid="MIG-b"))
+    job_record(root, 1, "", visible="MIG-a"), job_record(root, 2, "", visible="MIG-b")
+    server = prometheus(daemon())
+    highest = eventually(
+        lambda: ask(server, "job", "Memory", time.time() - 60, time.time(), slurm_job="1")[0]
+    )
+    assert highest == [({}, 1000 << 20)]
 
 
 def test_every_query_gets_data_from_a_real_prometheus(root, gpus, kubelet, daemon, prometheus):

@@ -254,3 +254,25 @@ def test_a_list_of_gpus_that_timed_out_is_not_kept_and_no_job_gets_a_guessed_gpu
         "1": second,
         "2": first,
     }
+
+
+def test_the_health_check_drains_the_node_for_a_port_that_went_down(root, gpus, tmp_path, own):
+    gpus.add()
+    port = tree.rdma_port(root, "mlx5_0", "0000:20:00.0")
+    hook = "HealthCheckProgram={}/health-check.sh\nHealthCheckInterval=1"
+    cluster = Cluster(root, tmp_path, own, hook, ACCEL_HEALTH_RESUME="yes")
+    tree.write(port, {"state": "1: DOWN"})
+    eventually(lambda: cluster.node() == "drained accel-exporter failed: mlx5_0/1 network_down (reseat)", 90)
+    tree.write(port, {"state": "4: ACTIVE"})
+    eventually(lambda: cluster.node() == "idle none")
+
+
+def test_run_inside_a_job_watches_the_jobs_gpus_and_passes_on_its_status(root, gpus, tmp_path, own):
+    for number in range(3):
+        gpus.add(minor=2 - number)
+    cluster = Cluster(root, tmp_path, own, "", 3)
+    watched = f"{COMMAND} run --path.rootfs {root} --output {tmp_path}/run.json -- sh -c 'sleep 2; exit 3'"
+    assert cluster.run("srun", "--gres=gpu:2", "sh", "-c", f"{watched}; echo $?") == "3"
+    assert [
+        row["device"] for row in json.loads((tmp_path / "run.json").read_text())["devices"]
+    ] == gpus.addresses[:2]

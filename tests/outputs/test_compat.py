@@ -147,7 +147,7 @@ def test_it_is_off_by_default(root, gpus):
 
 
 def test_dcgm_names_units_and_labels(root, gpus, kubelet):
-    gpus.add(field83=5_000_000)
+    gpus.add(field83=5_000_000, encoder=4, decoder=9)
     kubelet.pods = [pod("trainer", GPU0)]
     metrics = once(root, "--compat", "DCGM", env={**os.environ, "NODE_NAME": "node-1"})
     assert (

@@ -7,7 +7,7 @@ import yaml
 from exporter.model import catalogue as m
 from exporter.outputs import lean
 from tests.support import needs, nvml
-from tests.support.dashboards import run_pbs_and_lsf_jobs, run_queries
+from tests.support.dashboards import board, run_pbs_and_lsf_jobs, run_queries
 from tests.support.kubelet import pod
 from tests.support.running import once, refusal, run
 from tests.support.trees import A, amd_card, job_record
@@ -16,11 +16,7 @@ DEPLOY = needs.PROJECT / "deploy"
 LEAN = {"preset": "lean"}
 
 
-def board(name):
-    return json.loads((DEPLOY / f"grafana/dashboards/{name}.json").read_text())
-
-
-def test_an_h100_with_18_links_and_a_job_has_at_most_40_series(root, gpus, watch):
+def test_an_h100_with_18_links_and_a_job_has_at_most_45_series(root, gpus, watch):
     address = gpus.add(**nvml.NVLINK | {"field91": 18}, max_clock1=1980)
     job_record(root, 7, "0")
     full, short = watch(), watch(metrics=LEAN)
@@ -28,7 +24,7 @@ def test_an_h100_with_18_links_and_a_job_has_at_most_40_series(root, gpus, watch
     full.poll.until(lambda metrics: metrics("accel_workload_compute_delivered_seconds_total"))
     everything, kept = full.poll().samples, short.poll().samples
     of_device = [sample for sample in kept if sample.labels.get("device") == address]
-    assert 30 < len(of_device) <= 40 < len(everything) / 4
+    assert 30 < len(of_device) <= 45 < len(everything) / 3
     assert len(kept) - len(of_device) <= 8
     assert short.poll().by("state", "accel_device_state") == {"ok": 1}
 

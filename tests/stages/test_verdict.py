@@ -25,7 +25,7 @@ from tests.support.trees import amd_card
         ("memory", {"gpm5": 9, "gpm10": 88, "reasons": 0x4, "power": 400_000, "power_limit": 400_000}),
         ("underfed", {"gpm5": 8, "gpm10": 12, "power": 200_000, "power_limit": 400_000}),
         # As an H200 gave for matrix multiplies with pauses as long as themselves.
-        ("unknown", {"utilization": 47, "gpm1": 47, "gpm5": 40.1, "gpm10": 8.7, "reasons": 0x4}),
+        ("underfed", {"utilization": 47, "gpm1": 47, "gpm5": 40.1, "gpm10": 8.7, "reasons": 0x4}),
         ("underfed", {"gpm5": 8, "gpm10": 12, "power": 500_000}),
         ("saturated", {"gpm": 0, "utilization": 100}),
         ("unknown", {"gpm": 0, "utilization": 100, "power": None, "field83": None}),

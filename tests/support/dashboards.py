@@ -2,8 +2,10 @@
 
 import json
 import re
+from urllib.parse import urlencode
 
-from tests.support.running import eventually
+from tests.support import needs
+from tests.support.running import eventually, get
 from tests.support.trees import run_in
 
 
@@ -25,11 +27,37 @@ def filled(expression, variables):
         "__rate_interval": "10s",
         "__interval": "1s",
         "__range": "1m",
+        "__range_s": "60",
         "__interval_ms": "1000",
     } | variables
     text = re.sub(r"\$\{?(\w+)\}?", lambda match: values.get(match[1], match[0]), expression)
     # A variable with one value at a time is tried with all of them: no device has every reading.
     return re.sub(r'(?<=\w)="(?=[^"]*\|)', '=~"', text)
+
+
+def board(name):
+    return json.loads((needs.PROJECT / f"deploy/grafana/dashboards/{name}.json").read_text())
+
+
+def panel_of(name, title):
+    (panel,) = (one for one in walk(board(name)["panels"]) if one.get("title") == title and "targets" in one)
+    return panel
+
+
+def ask(server, name, title, start, end, **chosen):
+    """The rows of each of a panel's queries, as labels and a value, at the end of a range."""
+    seconds = round(end - start)
+    variables = {one["name"]: ".*" for one in board(name)["templating"]["list"]}
+    variables |= {"__range": f"{seconds}s", "__range_s": str(seconds)} | chosen
+    answers = []
+    for target in panel_of(name, title)["targets"]:
+        form = urlencode({"query": filled(target["expr"], variables), "time": end})
+        status, _, body = get(f"{server.url}/api/v1/query?{form}")
+        assert status == 200, body
+        answers.append(
+            [(row["metric"], float(row["value"][1])) for row in json.loads(body)["data"]["result"]]
+        )
+    return answers
 
 
 def run_queries(server, dashboard):

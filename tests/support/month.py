@@ -66,6 +66,13 @@ class Run(NamedTuple):
         return self.share * max(min(self.end, end) - max(self.start, start), 0) / HOUR
 
     @property
+    def spans_a_stop(self):
+        return any(
+            self.start < b + POLL and a - POLL < self.end
+            for a, b in STOPPED["k8s" if self.is_pod else "slurm"]
+        )
+
+    @property
     def is_pod(self):
         return not self.name.isdigit()
 

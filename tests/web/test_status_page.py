@@ -67,7 +67,8 @@ def test_the_page_follows_the_node_in_place_and_names_stay_text(root, kubelet, d
     expect(page.locator(".readings")).to_be_visible()
     second.locator("a").focus()
     remove_from_bus(root, B)
-    expect(page.locator(".state").first).to_have_text("lost")
+    # Its row stays where it was.
+    expect(page.locator(".state")).to_have_text(["healthy", "lost"])
     expect(second.locator("a")).to_be_focused()
     expect(second).not_to_contain_text("°C")
     expect(page.locator("#totals")).to_contain_text("Mean utilization, 1 of 2 devices")
@@ -170,3 +171,22 @@ def test_without_an_answer_the_alarm_stays_on_screen_and_gives_the_age(root, dae
         expect(alarm).to_be_hidden()
     page.close()
     browser.noise.clear()
+
+
+@pytest.mark.parametrize("width", [1024, 1280])
+def test_no_text_is_cut_and_a_link_to_no_device_says_so(root, kubelet, daemon, browser, width):
+    amd_card(
+        root,
+        product_name="AMD Instinct MI300X OAM Accelerator",
+        mem_info_vram_used=164 << 30,
+        mem_info_vram_total=192 << 30,
+    )
+    kubelet.pods = [pod("llama-3-70b-instruct-predictor-00017-deployment-7d9f8c6b5-x2k4q", A)]
+    url = daemon().url
+    page, expect = browser(url, viewport={"width": width, "height": 800}), browser.expect
+    expect(page.locator(".holder")).to_contain_text("x2k4q")
+    cut = "nodes => nodes.filter((one) => one.scrollWidth > one.clientWidth + 1 && one.clientWidth).map((one) => one.textContent)"
+    assert page.locator(".device :is(th, td, div, a)").evaluate_all(cut) == []
+    expect(page.locator("#not-found")).to_have_count(0)
+    page.goto(f"{url}/#amd/{B}")
+    expect(page.locator("#not-found")).to_contain_text(f"This node has no device amd/{B}")

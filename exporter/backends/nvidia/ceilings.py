@@ -103,7 +103,10 @@ CEILINGS = (
 
 
 def _profiles(slices: int, *gigabytes: int) -> tuple[tuple[str, float, float], ...]:
-    return tuple((f"{size}g.{memory}gb", size / slices, memory) for size, memory in enumerate(gigabytes, 1))
+    return tuple(
+        (f"the MIG profile {size}g.{memory}gb", size / slices, memory)
+        for size, memory in enumerate(gigabytes, 1)
+    )
 
 
 # From "Supported MIG Profiles" in NVIDIA's MIG user guide.

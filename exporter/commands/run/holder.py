@@ -13,7 +13,7 @@ from exporter.linux.pressure import Watcher
 from exporter.model import catalogue as m
 from exporter.model.allocation import Claim, Holder, Place, Use
 from exporter.model.problems import ProblemCollector
-from exporter.model.snapshot import Snapshot
+from exporter.model.snapshot import DeviceView, Snapshot
 
 HOLDER = Holder(process="run")
 MAX_ANCESTORS = 64
@@ -30,6 +30,7 @@ class CommandStage:
         self.shared: set[Place] = set()
         self._root, self._places = root, [*choice.places, *choice.possible]
         self._pressure = Watcher(root)
+        self._memory_before: dict[Place, float] = {}
         self._is_ours: dict[str, bool | None] = {}
 
     def apply(self, snapshot: Snapshot, config: Config) -> Snapshot:
@@ -46,7 +47,8 @@ class CommandStage:
         for place, own in users.items():
             view, ours = views[place.device], sorted(pid for pid in own if self._is_ours[pid])
             self.used |= {place} if ours else set()
-            self.shared |= {place} if self.pid and any(self._is_ours[pid] is False for pid in own) else set()
+            others = any(self._is_ours[pid] is False for pid in own)
+            self.shared |= {place} if self.pid and others else set()
             memory = [
                 used
                 for pid in ours
@@ -55,11 +57,19 @@ class CommandStage:
             waits = (
                 self._pressure.waits(ours[0] if ours else self.pid, view.device.numa_node) if self.pid else ()
             )
-            uses.append(Use(place, HOLDER, sum(memory) if memory else None, waits=waits))
+            grown = self._grown(view, place)
+            unlisted = 0 if others and None not in map(self._is_ours.get, own) else grown
+            uses.append(Use(place, HOLDER, sum(memory) if memory else unlisted, waits=waits))
         self._pressure.end_poll()
         return replace(
             snapshot, claims=tuple(Claim(HOLDER, (), place=place) for place in users), uses=tuple(uses)
         )
+
+    def _grown(self, view: DeviceView, place: Place) -> float | None:
+        """The memory of a command whose processes are not listed: what has come into use since its start."""
+        if (used := view.get(m.MEMORY_USED, partition=place.partition)) is None:
+            return None
+        return max(used - self._memory_before.setdefault(place, used), 0)
 
     def _descends(self, pid: str) -> bool | None:
         """`None` for a process that is out of sight. In a container, a driver gives the ids that the host uses."""

@@ -140,7 +140,7 @@ def as_text(report: Report) -> str:
         f"MFU {'not known' if usage.delivered_share is None else words.percent(usage.delivered_share)}",
     )
     lines = [
-        ("Note", reports.SIMULATED * report.simulated),
+        ("Note", reports.SIMULATED if report.simulated else ""),
         ("Used", ", ".join(figure for figure in figures if figure)),
         ("Time", ", ".join(f"{kind} {share:.0%}" for kind, share in forms.verdicts(usage))),
         ("Cause", report.cause),

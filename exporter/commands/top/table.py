@@ -180,7 +180,14 @@ def _has(row: Row, words: Sequence[str]) -> bool:
         texts += [device.verdict.kind] if device.verdict else []
         texts += (text for holder in device.holders for text in (holder.name, *holder.labels.values()))
     text = " ".join(texts).lower()
-    return all(word in text for word in words)
+    # A number is matched whole, and after `job` only as a job's.
+    phrases = re.findall(r"(?:\bjob )?\S+", " ".join(words))
+    return all(
+        re.search(rf"(?<!\w){phrase}(?![0-9])", text)
+        if re.fullmatch("(job )?[0-9]+", phrase)
+        else phrase in text
+        for phrase in phrases
+    )
 
 
 def _given(values: Iterable[float | None]) -> list[float]:

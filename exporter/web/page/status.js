@@ -10,6 +10,8 @@ const linkTo = (device) => `#${encodeURIComponent(device.vendor)}/${encodeURICom
 
 // The last answer, when it came, and why the latest request failed.
 let node, answeredAt, failure;
+// Each row keeps the place that it first had, so that nothing moves under the reader.
+const places = new Map();
 
 function header({ host, simulated, totals, devices }) {
   const of = (count) => (count < devices.length ? `, ${count} of ${devices.length} devices` : "");
@@ -90,12 +92,20 @@ function deviceRows(device) {
 function table({ devices }) {
   const heads = ["Device", "Health", "Utilization", "Memory", "Temperature", "Power", "Verdict", "Held by"];
   const worstFirst = [...devices].sort((a, b) => URGENCY.indexOf(a.attention) - URGENCY.indexOf(b.attention));
+  for (const device of worstFirst) if (!places.has(linkTo(device))) places.set(linkTo(device), places.size);
+  const rows = worstFirst.sort((a, b) => places.get(linkTo(a)) - places.get(linkTo(b)));
   return devices.length > 0 && el(
     "table.card.live",
     { id: "devices" },
     el("thead", el("tr", heads.map((text) => el("th", { scope: "col" }, text)))),
-    el("tbody", worstFirst.map(deviceRows)),
+    el("tbody", rows.map(deviceRows)),
   );
+}
+
+function notFound({ devices }) {
+  const wanted = location.hash.length > 2 && !devices.some((device) => linkTo(device) === location.hash);
+  return wanted && el("section.card.warn", { id: "not-found", "data-key": "not-found", role: "alert" },
+    `This node has no device ${location.hash.slice(1, 80)}. `, el("a", { href: "#/" }, "Close"));
 }
 
 function ports({ ports: list = [] }) {
@@ -126,13 +136,10 @@ function show() {
   byId("alarm").hidden = !alarm;
   document.body.classList.toggle("stale", Boolean(alarm));
   if (!node) return;
-  const focused = document.activeElement;
   document.title = `${node.host}: ${failure ? "no answer" : node.summary}`;
-  patch(byId("page"), [header(node), attention(node), table(node), ports(node), backends(node)].filter(Boolean));
+  patch(byId("page"), [header(node), attention(node), notFound(node), table(node), ports(node), backends(node)].filter(Boolean));
   const polled = known(node.age_seconds) ? `, last ${span(age)} ago` : "";
   patch(byId("about"), [new Text(`accel-exporter ${node.version} · polls every ${node.interval_seconds} s${polled}`)]);
-  // A row that moves loses the focus.
-  if (focused.isConnected && focused !== document.activeElement) focused.focus({ preventScroll: true });
 }
 
 async function ask() {

@@ -100,7 +100,7 @@ def _smaller(used: Sequence[DeviceRow], seconds: float) -> Iterator[str]:
             and busy * held <= MOST_LOAD * share
             and memory <= MOST_MEMORY * gigabytes * 1e9
         ):
-            yield f"It was {busy:.0%} busy and used {figure(memory, 2**30)} GiB at most, so it would fit the MIG profile {name}."
+            yield f"It was {busy:.0%} busy and used {figure(memory, 2**30)} GiB at most, so it would fit {name}."
             return
 
 
@@ -123,7 +123,8 @@ def of_holders(rows: Sequence[HolderRow | GroupRow], usage: Usage) -> Iterator[s
                 for row in worst
                 if seconds(row.usage) >= SOME * seconds(usage)
             )
-            yield f"{title} for {hours(seconds(usage))}{', most of all ' * bool(named)}{named}. {advice}"
+            most = f", most of all {named}" if named else ""
+            yield f"{title} for {hours(seconds(usage))}{most}. {advice}"
 
 
 def _names(rows: Sequence[DeviceRow], devices: Sequence[DeviceRow]) -> str:

@@ -29,9 +29,7 @@ def find(devices: Sequence[DeviceRow]) -> tuple[list[Straggler], str]:
     found = []
     for group in compared:
         peers = _Peers([row.usage for row in group])
-        found += [
-            Straggler(row, evidence) for row in group if (evidence := list(peers.differences(row.usage)))
-        ]
+        found += [Straggler(row, evidence) for row in group if (evidence := list(peers.differences(row)))]
     if found:
         return sorted(found, key=lambda one: -len(one.evidence)), ""
     if not compared:
@@ -89,7 +87,8 @@ class _Peers:
         self._stalled = middle(median_high, lambda usage: usage.share_of("stalled"))
         self._idle = middle(median_low, lambda usage: usage.share_of("idle"))
 
-    def differences(self, usage: Usage) -> Iterator[str]:
+    def differences(self, row: DeviceRow) -> Iterator[str]:
+        usage = row.usage
         if (throttled := _throttled(usage)) >= self._throttled + THROTTLED_MORE:
             reason = max(usage.throttled, key=usage.throttled.__getitem__)
             yield f"it was throttled ({reason}) {throttled:.0%} of the time, its peers {self._throttled:.0%}"
@@ -97,15 +96,20 @@ class _Peers:
             yield f"it worked at {clock / 1e6:,.0f} MHz, its peers at {self._clock / 1e6:,.0f}"
         if (clock := _memory_clock(usage)) and clock <= (1 - CLOCK_LOWER) * self._memory_clock:
             yield f"its memory worked at {clock / 1e6:,.0f} MHz, its peers' at {self._memory_clock / 1e6:,.0f}"
-        same_load, delivered = (usage.busy_share or 0) >= self._busy - SAME_LOAD, usage.delivered_share
-        least = min((1 - MFU_LOWER) * self._delivered, self._delivered - SAME_LOAD)
-        if same_load and delivered is not None and delivered <= least:
-            yield f"under the same load its MFU was {delivered:.0%}, its peers' {self._delivered:.0%}"
         errors = _errors(usage) or 0
         if (usage.link_errors or 0) >= LEAST_ERRORS and errors >= max(
             ERRORS_A_MINUTE, TIMES_MORE_ERRORS * self._errors
         ):
             yield f"its links had {errors:,.0f} errors a minute, its peers' {self._errors:,.2g}"
+        # Partitions may differ in size, and then in what the same work does to them.
+        if not row.partition:
+            yield from self._in_work(usage)
+
+    def _in_work(self, usage: Usage) -> Iterator[str]:
+        same_load, delivered = (usage.busy_share or 0) >= self._busy - SAME_LOAD, usage.delivered_share
+        least = min((1 - MFU_LOWER) * self._delivered, self._delivered - SAME_LOAD)
+        if same_load and delivered is not None and delivered <= least:
+            yield f"under the same load its MFU was {delivered:.0%}, its peers' {self._delivered:.0%}"
         # Verdicts alone could differ between two devices that are both near a threshold.
         works_harder = (_watts(usage) or 0) > (1 + POWER_HIGHER) * self._watts
         works_harder = works_harder or (usage.busy_share or 0) >= self._busy + WAITING_LESS
