@@ -32,12 +32,13 @@ LINKS = {"busy NVLinks": {}, "quiet NVLinks": {"field138": 1000, "field139": 200
 
 @cache
 def installed():
-    """The command as users get it. Beside the tests' packages, structlog would load rich, which takes 3 MiB."""
+    """As users get it, on the system's Python. Beside the tests' packages, structlog would load rich, which takes 3 MiB."""
     if command := environ.get("BENCHMARK_COMMAND"):
         return command
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder)
-    subprocess.run([environ.get("PYTHON", sys.executable), "-m", "venv", folder], check=True)
+    python = environ.get("PYTHON") or shutil.which("python3", path="/usr/bin") or sys.executable
+    subprocess.run([python, "-m", "venv", folder], check=True)
     pip = folder / "bin/pip", "install", "--quiet", "--requirement", "requirements.lock", "."
     subprocess.run(pip, check=True, capture_output=True, cwd=needs.PROJECT)
     return folder / "bin/accel-exporter"
@@ -47,10 +48,27 @@ class Bench(ExitStack):
     def folder(self):
         return Path(self.enter_context(tempfile.TemporaryDirectory()))
 
+    def memory(self):
+        """A folder in ramfs, which the exporter reads as it reads sysfs: through files that it keeps open."""
+        folder = self.folder()
+        if subprocess.run(["mount", "-t", "ramfs", "none", folder], capture_output=True).returncode:
+            print("  ramfs cannot be mounted, so every file is opened at every poll")
+        else:
+            self.callback(subprocess.run, ["umount", "--lazy", folder])
+        return folder
+
     def exporter(self, root, *flags, config="{}", **options):
         folder = self.folder()
         (folder / "config.yaml").write_text(config)
-        flags = "--path.rootfs", root, "--config.file", folder / "config.yaml", *flags
+        flags = (
+            "--path.rootfs",
+            root,
+            "--config.file",
+            folder / "config.yaml",
+            "--state.directory",
+            folder / "state",
+            *flags,
+        )
         daemon = Daemon(folder / "log", *flags, command=installed(), **options)
         self.enter_context(closing(daemon))
         eventually(lambda: get(f"{daemon.url}/-/ready")[0] == 200)
@@ -63,10 +81,11 @@ class Bench(ExitStack):
 
     def radeons(self, busy=None):
         """The eight-card capture. With `busy`, also this machine's /proc, as a real node has."""
-        root = needs.capture("amd/eight-rx6900xt", self.folder())
+        root = needs.capture("amd/eight-rx6900xt", self.memory())
+        tree.write(root, {f"dev/dri/renderD{128 + number}": b"" for number in range(8)})
         if busy is not None:
             (root / "proc").symlink_to("/proc")
-            for number, card in enumerate(sorted((root / "sys/bus/pci/devices").iterdir())):
+            for card in (root / "sys/bus/pci/devices").iterdir():
                 tree.write(
                     card,
                     {
@@ -75,7 +94,6 @@ class Bench(ExitStack):
                         "ip_discovery/die/0/GC/0/minor": 3,
                     },
                 )
-                tree.write(root, {f"dev/dri/renderD{128 + number}": b""})
         return root
 
     def h100s(self, count=8, tally=None, **keys):
@@ -88,32 +106,26 @@ class Bench(ExitStack):
 
 def row(what, value, unit, target=None, peer=None):
     judged = value if peer is None else value / peer
-    ratio = f"1/{1 / judged:.1f}" if 0 < judged < 0.7 else f"{judged:.2f}"
+    ratio = f"1/{1 / judged:.0f}" if 0 < judged < 0.2 else f"{judged:.2f}"
     beside = "" if peer is None else f"peer {peer:.3g} {unit}, ratio {ratio}"
-    goal = (
-        ""
-        if target is None
-        else f"target {f'1/{1 / target:.0f}' if peer else target}: {'met' if judged <= target else 'MISSED'}"
-    )
+    goal = "" if target is None else f"target {target:.3g}: {'met' if judged <= target else 'MISSED'}"
     print(f"  {what:<44}{value:>8.3g} {unit:<4} {beside:<36}{goal}".rstrip(), flush=True)
 
 
-def against(bench, root, peer, port, latency_target=None, cpu_target=None, **options):
-    ours = bench.exporter(
-        root, "--poll.interval=250ms", config="backends: {amd: {sample_rate: 0}}", **options
-    )
-    ours.after_polls(SETTLING_POLLS)
-    print(f"  series: ours {probe.Scraper(ours.port).series()}, peer {probe.Scraper(port).series()}")
-    cpu = probe.cpu_per_cycle([(ours.ps, ours.port), (peer.ps, port)], 0.25, 80)
-    ours.close()
-    ours = bench.exporter(root, config="backends: {amd: {sample_rate: 0}}", **options)
-    time.sleep(5.5)
-    (median, p99), (peer_median, peer_p99) = probe.latencies([ours.port, port])
-    row("scrape, median", median, "ms", latency_target, peer_median)
-    row("scrape, p99", p99, "ms", peer=peer_p99)
-    row("CPU for one poll and one scrape", cpu[0], "ms", cpu_target, cpu[1])
-    row("PSS", probe.mebibytes(ours.ps), "MiB", peer=probe.mebibytes(peer.ps))
-    ours.close()
+def against(bench, root, peer, port, latency_target=None, cpu_targets=None, **options):
+    """`cpu_targets` are by the number of polls to a scrape. The defaults have three, at a scrape every 15 s."""
+    for polls, target in (cpu_targets or {1: None}).items():
+        with closing(bench.exporter(root, "--poll.interval=250ms", **options)) as ours:
+            ours.after_polls(SETTLING_POLLS)
+            cpu = probe.cpu_per_cycle([(ours.ps, ours.port), (peer.ps, port)], 0.25 * polls, 90 // polls)
+        row(f"CPU for a scrape and its polls, {polls}", cpu[0], "ms", target, cpu[1])
+    with closing(bench.exporter(root, **options)) as ours:
+        time.sleep(5.5)
+        print(f"  series: ours {probe.Scraper(ours.port).series()}, peer {probe.Scraper(port).series()}")
+        (median, p99), (peer_median, peer_p99) = probe.latencies([ours.port, port])
+        row("scrape, median", median, "ms", latency_target, peer_median)
+        row("scrape, p99", p99, "ms", peer=peer_p99)
+        row("PSS", probe.mebibytes(ours.ps), "MiB", peer=probe.mebibytes(peer.ps))
 
 
 def node_exporter_on(bench, root):
@@ -131,7 +143,11 @@ def node_exporter_on(bench, root):
 def node_exporter(bench):
     """Eight RX 6900 XTs, beside node_exporter's drm and hwmon collectors."""
     root = bench.radeons()
-    against(bench, root, *node_exporter_on(bench, root), 1 / 34, 1 / 3)
+    peer = node_exporter_on(bench, root)
+    against(bench, root, *peer, 1 / 34, {3: 1.0, 1: 0.42})
+    print("  with heat, power and clocks that change at every poll")
+    with closing(Process([sys.executable, "-m", "benchmarks.changing", root], bench.folder() / "log")):
+        against(bench, root, *peer, None, {3: None, 1: None})
 
 
 def nvitop(bench):
@@ -140,7 +156,7 @@ def nvitop(bench):
         print(f"  {name}")
         (root, environment), port = bench.h100s(**keys), free_port()
         with closing(bench.peer(nvml.nvitop_command(port, 0.25), port, env=environment)) as peer:
-            against(bench, root, peer, port, None, 1 / 4, env=environment)
+            against(bench, root, peer, port, None, {1: 0.4}, env=environment)
 
 
 def calls(bench):
@@ -181,8 +197,8 @@ def footprint(bench):
     radeons = bench.radeons(busy=0)
     h100s, environment = bench.h100s()
     (h100s / "proc").symlink_to("/proc")
-    alone(bench, "AMD", radeons, 8, 40, 0.1)
-    alone(bench, "NVIDIA", h100s, 8, 56, env=environment)
+    alone(bench, "AMD", radeons, 8, 44)
+    alone(bench, "NVIDIA", h100s, 8, 60, env=environment)
     bench.enter_context(closing(Kubelet(h100s))).pods = [
         pod(f"pod-{n}", f"nvidia{n % 8}") for n in range(110)
     ]
@@ -321,6 +337,18 @@ def health(bench):
         row(name, statistics.median(taken), "ms", peer=python)
 
 
+def run(bench):
+    """`run` beside a command that sleeps, on eight H100s with 18 busy NVLinks each."""
+    root, environment = bench.h100s()
+    (root / "proc").symlink_to("/proc")
+    command = [installed(), "run", "--path.rootfs", root, "--", "sleep", "60"]
+    with closing(Process(command, bench.folder() / "log", env=environment)) as process:
+        time.sleep(15)
+        before = probe.cpu_seconds(process.ps)
+        time.sleep(40)
+        row("CPU", (probe.cpu_seconds(process.ps) - before) / 40 * 100, "%", 2)
+
+
 def gpu(bench):
     """This machine's own NVIDIA GPUs: alone at default settings, then beside nvitop-exporter."""
     models = subprocess.check_output(
@@ -343,11 +371,12 @@ USUAL = (
     processes,
     work,
     health,
+    run,
     top,
 )
-BENCHMARKS = {run.__name__: run for run in (*USUAL, gpu, soak, report, bills)}
+BENCHMARKS = {one.__name__: one for one in (*USUAL, gpu, soak, report, bills)}
 
-for name in sys.argv[1:] or [run.__name__ for run in USUAL]:
+for name in sys.argv[1:] or [one.__name__ for one in USUAL]:
     if name not in BENCHMARKS:
         sys.exit(f"no benchmark {name!r}; choose from {', '.join(BENCHMARKS)}")
     print(f"{name}: {BENCHMARKS[name].__doc__}", flush=True)

@@ -1,4 +1,4 @@
-# Build from the project's top folder: docker build -f deploy/Dockerfile -t accel-exporter:0.2.0 .
+# Build from the project's top folder: docker build -f deploy/Dockerfile -t accel-exporter:0.3.0 .
 FROM python:3.12-slim AS build
 WORKDIR /src
 COPY pyproject.toml requirements.lock requirements-dev.lock README.md LICENSE ./

@@ -67,7 +67,8 @@ DERIVED_FROM = {
 
 
 def table(head, rows):
-    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (head, ["---"] * len(head), *rows))
+    cells = ([str(cell).replace("|", "\\|") for cell in row] for row in (head, ["---"] * len(head), *rows))
+    return "".join(f"| {' | '.join(row)} |\n" for row in cells)
 
 
 def code(*words):

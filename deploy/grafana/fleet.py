@@ -40,10 +40,13 @@ def zero(expression):
 
 def needs_you():
     columns = ["level", "instance", "device", "port", "finding", "action", "serial", "hit"]
-    findings = f'max by ({", ".join(columns)}) (accel_device_finding{{{SCOPE}, level="LEVEL"}} or accel_node_finding{{{NODE}, level="LEVEL"}})'
+    found = f'accel_device_finding{{{SCOPE}, level="LEVEL"}} or accel_node_finding{{{NODE}, level="LEVEL"}}'
+    findings = f"max by ({', '.join(columns)}) ({found})"
     down = labelled(f"{DOWN} + 4", level="down", finding="it cannot be scraped")
-    unknown = f"max by (instance, device, level) ({at_level('unknown')}) * on (instance, device) group_left (state) topk by (instance, device) (1, accel_device_state{WHOLE} == 1)"
-    unknown = f'max by (instance, device, level, finding) (label_replace({unknown}, "finding", "its state is $1", "state", "(.*)"))'
+    states = f"topk by ({DEVICE}) (1, accel_device_state{WHOLE} == 1)"
+    unknown = f"{at_level('unknown')} * on ({DEVICE}) group_left (state) {states}"
+    unknown = f'label_replace({unknown}, "finding", "its state is $1", "state", "(.*)")'
+    unknown = f"max by (instance, device, level, finding) ({unknown})"
     failed_nodes = f'accel_node_health{{{NODE}, level="failed"}}'
     stalled = f'max by ({DEVICE}) (accel_bottleneck{{{SCOPE}, kind="stalled"}})'
     return Row(

@@ -33,6 +33,8 @@ class BackendAdapter:
     def __init__(self, backend: Backend) -> None:
         self.isolated = has(backend, hooks.Isolated) and bool(backend.isolated)
         self.lists = self.isolated and has(backend, hooks.Lists)
+        # Such a backend's readings are checked by mypy and the tests, and so not at every poll.
+        self.is_built_in = type(backend).__module__.startswith("exporter.backends.")
         self.facts = facts_of(backend)
         self._backend = backend
         self._begin_poll = backend.begin_poll if has(backend, hooks.BeginsPolls) else None
@@ -102,7 +104,10 @@ class ReaderAdapter:
     def read(self, poll: int, into: list[Reading]) -> None:
         self._backend.begin_poll(poll)
         try:
-            checks.readings(self._reader.read(), into)
+            if self._backend.is_built_in:
+                into.extend(one for one in self._reader.read() if one.value is not None)
+            else:
+                checks.readings(self._reader.read(), into)
         finally:
             # A reader may get its `tick_interval` only once it has read.
             self._ticks = self._ticks or (self._reader if has(self._reader, hooks.Ticks) else None)

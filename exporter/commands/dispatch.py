@@ -10,6 +10,7 @@ import sys
 
 from exporter import __version__
 from exporter.commands.shared import flags, output, signals
+from exporter.commands.shared.listing import COMMANDS
 from exporter.config.flags import FLAGS
 from exporter.util.errors import UserError
 
@@ -21,23 +22,6 @@ if TYPE_CHECKING:
 # The packages that only one command needs, and the extra that installs them.
 EXTRAS = {"numpy": "calibrate", "threadpoolctl": "calibrate", "perfetto": "trace", "prompt_toolkit": "top"}
 SERVE = "serve"
-# Each command's module, and its line of help.
-COMMANDS = {
-    "health": ("health.command", "say whether the node may take work: 0 yes, 1 no, 2 unknown"),
-    "run": ("run.command", "run a command, and say what its devices did and what held them back"),
-    "once": ("once", "print one exposition and exit"),
-    "devices": ("devices", "list the devices"),
-    "doctor": ("doctor", "say what each backend found, what is missing, and the fix"),
-    "report": ("report.command", "say what a job held, used and wasted, or rank all by waste"),
-    "evidence": ("evidence", "write one page about a device, to attach to its return"),
-    "top": ("top.command", "watch this node, or a fleet, in the terminal"),
-    "capture": ("capture.command", "pack the files that are read, identifiers masked, for a bug report"),
-    "check-config": ("check_config", "validate a configuration file and exit"),
-    "coverage": ("coverage.command", "say which metrics of dashboards or rule files are served"),
-    "trace": ("trace.command", "record the readings as a Perfetto trace"),
-    "calibrate": ("calibrate.command", "measure the roofline of this machine's CPU"),
-    "roofline": ("roofline.command", "say whether a kernel is bound by compute or by memory"),
-}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -14,7 +14,9 @@ from msgspec.structs import replace
 from exporter.config.loader import Config
 from exporter.daemon import parts
 from exporter.daemon.source_runner import SourceRunner
+from exporter.linux import pci
 from exporter.linux.files import Files
+from exporter.model import slow_readings
 from exporter.model.outcome import Failure, attempt
 from exporter.model.snapshot import Snapshot, SourceView
 from exporter.outputs import compat
@@ -34,6 +36,7 @@ OTHERS_SECONDS = 0.05
 MOMENT_SECONDS = 0.3
 # How long the last write of the state is waited for.
 CLOSING_SECONDS = 1
+STEPS = tuple(Step)
 
 if TYPE_CHECKING:
     from exporter.daemon.state.keeper import StateKeeper
@@ -62,6 +65,9 @@ class Engine:
         self._simulated = simulated
         self._totals_from_zero = totals_from_zero
         self._single_look = False
+        self._has_devices = False
+        self._sign: object = None
+        self._rests, self._look_by = 0, 0.0
         self._scheduler = Scheduler()
         self._ticker = Ticker()
         self._backends: dict[str, BackendRunner] = {}
@@ -93,8 +99,8 @@ class Engine:
         snapshot = self._read_sources(wait_for_all)
         for stage in self.stages:
             snapshot = self._apply(stage, snapshot)
-        if self._state:
-            self._scheduler.run(self._state.store(snapshot), 0)
+        if self._state and (calls := self._state.store(snapshot)):
+            self._scheduler.run(calls, 0)
         for sink in self.sinks:
             failure = attempt(partial(sink, snapshot)).failure
             if failure and failure != self._sink_failures.get(sink):
@@ -130,17 +136,36 @@ class Engine:
         snapshot = Snapshot(
             poll.interval, math.inf, simulated=self._simulated, single_look=self._single_look, began=began
         )
-        self._root.begin_poll()
-        for step in Step:
-            if calls := [call for source in self.sources for call in source.calls(step, snapshot)]:
+        resting = self._resting_backends(began)
+        asked = [source for source in self.sources if source not in resting]
+        for step in STEPS:
+            if calls := [call for source in asked for call in source.calls(step, snapshot)]:
                 seconds = _wait(step, budget, began + budget - time.monotonic())
                 self._scheduler.run(calls, math.inf if wait_for_all else seconds)
-            for source in self.sources:
+            for source in self.sources if step is Step.READ_DEVICES else asked:
                 snapshot = source.add_results(step, snapshot)
-        self._ticker.follow(tick for source in self.sources for tick in source.ticks())
+        self._ticker.follow(tick for source in asked for tick in source.ticks())
+        self._has_devices = bool(snapshot.devices)
         now = time.monotonic()
         snapshot = replace(snapshot, at=now, wall_clock=time.time(), scraped_at=self.last_scrape())
         return replace(snapshot, node_read_at=min(snapshot.node_read_at, now))
+
+    def _resting_backends(self, now: float) -> set[Runner]:
+        """Beside another backend's devices, one that finds nothing looks again as seldom as a slow reading is read.
+
+        All look in the poll after the PCI bus has changed.
+        """
+        sign = self._root.begin_poll().get(f"{pci.DEVICES}/"), slow_readings.fresh_looks, self._config
+        self._rests += 1
+        if (
+            self._has_devices
+            and sign == self._sign
+            and self._rests < slow_readings.POLLS
+            and now < self._look_by
+        ):
+            return {runner for runner in self._backends.values() if runner.may_rest}
+        self._sign, self._rests, self._look_by = sign, 0, now + slow_readings.SECONDS
+        return set()
 
     def _apply(self, stage: parts.Stage, snapshot: Snapshot) -> Snapshot:
         """A stage that fails is skipped, and is listed among the sources with its problem."""

@@ -41,15 +41,17 @@ class Daemon:
         self._engine = engine
         self._reload = reload
         self._security = Security(config.settings.web.config_file)
-        self._publisher = Publisher(config.settings)
+        # Without a /proc, the daemon serves all but its own figures.
+        vitals = attempt(Vitals).value
+        self._publisher = Publisher(
+            config.settings, lambda: known(*(vitals and attempt(vitals.read).value) or ())
+        )
         self._wakeup = Wakeup()
         self._stop_serving: Callable[[], object] = lambda: None
         self._reload_wanted = self._look_wanted = False
         self._stopping = False
         self._config_ok = True
         self._polls = 0
-        # Without a /proc, the daemon serves all but its own figures.
-        self._vitals = attempt(Vitals).value
         engine.last_scrape = lambda: self._publisher.scraped_at
         engine.sinks += self._publish, Journal().record
 
@@ -114,8 +116,6 @@ class Daemon:
     def _publish(self, snapshot: Snapshot) -> None:
         self._polls += 1
         own = [m.POLLS(self._polls), m.CONFIG_OK(int(self._config_ok))]
-        if self._vitals:
-            own += attempt(self._vitals.read).value or ()
         was_ready = self._publisher.ready
         self._publisher.publish(snapshot.adding(known(*own)))
         if self._publisher.ready and not was_ready:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import resource
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from exporter.model import problems
 from exporter.model.problems import Problem, report
@@ -20,6 +22,7 @@ LARGEST_FILE = 4 << 20
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.EOPNOTSUPP, errno.ENODATA, errno.ESRCH}
 # These say that the exporter is short of something, and nothing about the file.
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE}
+MOST_KEPT = 512
 
 
 class Node(Protocol):
@@ -60,6 +63,16 @@ class Files:
     def __repr__(self) -> str:
         return f"Files({self.path!r})"
 
+    def kept_open(self) -> Files:
+        """The same folder, for attributes that are read at every poll.
+
+        Only sysfs, which has no blocks and gives its folders no size, says when an open file has been removed or replaced.
+        """
+        with suppress(OSError):
+            if type(self) is Files and not (os.statvfs(self.path).f_blocks or os.stat(self.path).st_size):
+                return KeptFiles(self.path)
+        return self
+
     def read(self, name: str, *, long: bool = False) -> bytes | None:
         """The file's bytes. A sysfs attribute comes whole in one read; anything `long` takes several."""
         try:
@@ -83,10 +96,13 @@ class Files:
         data = self.read(name)
         if data is None:
             return None
-        value = parse_integer(data, base)
-        if value is None:
-            self.garbled(name, empty=not data.strip())
-        return value
+        try:
+            if -(1 << 63) <= (value := int(data, base)) < 1 << 64:
+                return value
+        except ValueError:
+            pass
+        self.garbled(name, empty=not data.strip())
+        return None
 
     def percent(self, name: str) -> float | None:
         """A percentage, as a ratio."""
@@ -109,9 +125,10 @@ class Files:
             self._failed(folder, error)
             return []
 
-    def begin_poll(self) -> None:
-        """The engine calls this on the root that it gives to every backend."""
-        self._listings = {}
+    def begin_poll(self) -> dict[str, list[str]]:
+        """The engine calls this on the root that it gives to every backend. Returns what the last poll listed."""
+        last, self._listings = self._listings, {}
+        return last or {}
 
     def names_in_this_poll(self, folder: str) -> list[str]:
         """As `names`, but on that root a folder is listed once in a poll, whichever backends ask."""
@@ -149,6 +166,55 @@ class Files:
         if error.errno not in _ABSENT:
             denied = error.errno == errno.EACCES
             problems.add(Problem(as_label(self.path + name), describe(error), denied=denied, unread=True))
+
+
+class KeptFiles(Files):
+    """Keeps a file open from its second read on: sysfs answers anew at offset 0, for a fraction of the cost of opening.
+
+    An open attribute holds neither its device nor its driver, and gives ENODEV once it is removed. The files are closed
+    with this object, and all such objects together keep at most a quarter of the process's descriptors.
+    """
+
+    __slots__ = ("_fds",)
+    _all: ClassVar[set[int]] = set()
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path)
+        # `None` for a file that has been read and is not open.
+        self._fds: dict[str, int | None] = {}
+
+    def __del__(self) -> None:
+        for name in list(self._fds):
+            self._close(name)
+
+    def read(self, name: str, *, long: bool = False) -> bytes | None:
+        if (fd := self._fds.get(name)) is not None:
+            try:
+                return os.pread(fd, PAGE, 0)
+            except OSError as error:
+                self._close(name)
+                # A removed attribute may have been made anew.
+                if error.errno != errno.ENODEV:
+                    self._failed(name, error)
+                    return None
+        data = super().read(name, long=long)
+        if data is not None and not long:
+            self._fds[name] = self._open(name) if name in self._fds else None
+        return data
+
+    def _open(self, name: str) -> int | None:
+        if len(self._all) >= min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, MOST_KEPT):
+            return None
+        try:
+            self._all.add(fd := os.open(self.path + name, os.O_RDONLY))
+        except OSError:
+            return None
+        return fd
+
+    def _close(self, name: str) -> None:
+        if (fd := self._fds.pop(name, None)) is not None:
+            self._all.discard(fd)
+            os.close(fd)
 
 
 def parse_integer(text: str | bytes | None, base: int = 10) -> int | None:

@@ -86,7 +86,7 @@ class Bus:
             raise DeviceError(
                 State.NO_DRIVER, problem, "Load the vendor's kernel driver; dmesg says why not."
             )
-        return self._bus / device.id
+        return (self._bus / device.id).kept_open()
 
     def model(self, device_id: int, revision: int | None = None) -> str:
         return ids.model(self._root, ids.Ids(self._vendor_id, device_id, revision), self._names)

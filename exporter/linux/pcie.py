@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 
 from exporter.linux.files import Files, parse_count
 from exporter.linux.recording import PARENT
@@ -45,6 +46,7 @@ class Link:
         self._wired = _lanes(files.integer("max_link_width"))
         self._best: list[float | None] = [None, None]
         self._limits: tuple[Reading, Reading] | None = None
+        self._state: tuple[object, list[Reading]] = None, []
         self._errors: SlowReadings | None = None
 
     @property
@@ -74,8 +76,9 @@ class Link:
         slot_is_hidden: bool = False,
     ) -> Iterator[Reading]:
         """For a driver that knows the link better than sysfs does. `card` is the most that the card can do."""
-        yield from self.state(lanes, speed, card, slot_is_hidden=slot_is_hidden)
-        yield from self.errors()
+        if (given := (lanes, speed, card, slot_is_hidden)) != self._state[0]:
+            self._state = given, list(self.state(lanes, speed, card, slot_is_hidden=slot_is_hidden))
+        return chain(self._state[1], self.errors())
 
     def state(
         self,

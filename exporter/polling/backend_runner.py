@@ -88,7 +88,9 @@ class BackendRunner:
         if step is not Step.READ_DEVICES:
             return snapshot
         if self._is_empty:
-            return snapshot.adding({}, [SourceView(self._spec.name, up=True, errors=self._errors)])
+            return replace(
+                snapshot, sources=(*snapshot.sources, SourceView(self._spec.name, True, errors=self._errors))
+            )
         now = time.monotonic()
         views = [view for runner in self._devices.values() if (view := runner.view(now))]
         own = self._view(views)
@@ -118,6 +120,11 @@ class BackendRunner:
             self._supervisor.close()
         self._forget(list(self._devices))
         return [runner.read_call for runner in self._closing]
+
+    @property
+    def may_rest(self) -> bool:
+        """A plug-in is promised a discovery at every poll."""
+        return self._is_empty and self._opener is not None and self._opener.backend.is_built_in
 
     @property
     def _is_empty(self) -> bool:

@@ -19,7 +19,7 @@ from exporter.roofline import ceilings
 from exporter.roofline.ceilings import ModelCeilings
 from exporter.roofline.model import GIGA
 from exporter.stages import delivered
-from exporter.stages.verdict import CEILINGS, SHOWS, Evidence, gather, verdict
+from exporter.stages.verdict import CEILINGS, IDLE, SHOWS, Evidence, gather, verdict
 from exporter.util.timing import ReadingGap
 
 # The weight of the newest poll in each smoothed share.
@@ -42,13 +42,17 @@ class _Device:
         self._delivered_seconds: Values = {}
         self._layout: list[Series] = []
         self._silent_seconds: float | None = None
+        # What the last poll added, and the evidence on which that stays as it is.
+        self._added: Values = {}
+        self._idle_on: object = None
 
     def interrupt(self) -> None:
         self.described, self._history, self._silent_seconds = None, {}, None
+        self._idle_on = None
         self._gap.interrupt()
 
     def describe(self, view: DeviceView, vendor: Vendor, overrides: Mapping[str, ModelCeilings]) -> None:
-        device = view.device
+        device, self._idle_on = view.device, None
         given = {series: value for series, value in view.values.items() if not series.partition}
         peaks = ceilings.of_device(device, given, vendor.ceilings, overrides)
         self._ceilings, self._tensor_hertz = ceilings.values(device, peaks), scaled(peaks.tensor_mhz, 1e6)
@@ -65,6 +69,10 @@ class _Device:
             self._shown = {one: self._shows[one.metric] for one in layout if one.metric in self._shows}
             self._counted = [series for series in layout if series.metric in delivered.READS]
         seconds, values = self._gap.until(view.read_at, interval), view.values | self._ceilings
+        evidence = list(map(values.get, (*self._shown, *self._counted)))
+        if (evidence, layout) == self._idle_on:
+            return values | self._added
+        given = len(values)
         shares = delivered.shares(values, self._counted, self._ceilings, self._tensor_hertz)
         values |= shares
         for series, share in shares.items():
@@ -87,6 +95,14 @@ class _Device:
             for name in CEILINGS:
                 if name in smoothed.shares:
                     values[m.CEILING_USED.series(name, partition=partition)] = round(smoothed.shares[name], 4)
+        # Power and clocks play no part in `idle`, so it stands until other evidence comes.
+        before, self._added = self._added, dict(list(values.items())[given:])
+        settled = self._added == before and self._silent_seconds is None and not any(shares.values())
+        idle = all(
+            history.kind == "idle" and history.shares.get("busy", 0) < IDLE
+            for history in self._history.values()
+        )
+        self._idle_on = (evidence, layout) if settled and idle else None
         return values
 
     def _if_silent(self, now: Evidence, seconds: float, stalled_after: float) -> str | None:

@@ -11,14 +11,14 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from exporter.config.schema import Settings
+from exporter.model.metric import Values
 from exporter.model.snapshot import Snapshot
 from exporter.outputs.api.history import Recorder
 from exporter.outputs.exposition import Families, render
 from exporter.outputs.prometheus import Exposition
 
-# A form that was asked for this recently is made ahead of the next scrape.
-WANTED_SECONDS = 600
-# Several Prometheus servers may take turns, so the pace is the shortest gap among this many scrapes.
+# A form is made ahead of its next scrape. Several Prometheus servers may take turns, so that is expected between the
+# shortest and the longest gap among this many scrapes.
 REMEMBERED_SCRAPES = 8
 # A scrape or the next poll may come this many intervals late or early.
 SLACK = 0.05
@@ -62,7 +62,10 @@ class EncodedSnapshot:
 
 
 class Publisher:
-    def __init__(self, settings: Settings) -> None:
+    """`own_figures` are asked for only when a snapshot is encoded, since most polls are never scraped."""
+
+    def __init__(self, settings: Settings, own_figures: Callable[[], Values] = dict) -> None:
+        self._own_figures = own_figures
         self.published_at = time.monotonic()
         self.scraped_at = -math.inf
         self.ready = False
@@ -79,9 +82,12 @@ class Publisher:
     def publish(self, snapshot: Snapshot) -> None:
         encoded, now = EncodedSnapshot(snapshot, self._encode), time.monotonic()
         for form, times in list(self._asked_at.items()):
-            pace = min((later - earlier for earlier, later in pairwise(times)), default=0)
+            gaps = [later - earlier for earlier, later in pairwise(times)]
             # Most polls are never scraped. A scrape that comes unforeseen has its form made on the spot.
-            if pace - (1 + SLACK) * self.interval <= now - times[-1] < WANTED_SECONDS:
+            if (
+                gaps
+                and min(gaps) - (1 + SLACK) * self.interval <= now - times[-1] <= max(gaps) + self.interval
+            ):
                 encoded.body(form)
         self.history.record(snapshot)
         self._latest, self.published_at = encoded, now
@@ -97,4 +103,4 @@ class Publisher:
 
     def _encode(self, snapshot: Snapshot) -> Families:
         with self._lock:
-            return self._exposition.encode(snapshot)
+            return self._exposition.encode(snapshot.adding(self._own_figures()))

@@ -2,6 +2,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import uuid
 
 import pytest
@@ -189,3 +190,22 @@ def test_doctor_says_when_a_backend_that_is_off_has_devices(root):
     tree.pci_device(root, B, 0x10DE, 0x2330, "nvidia", 0x030200)
     said = run("doctor", "--path.rootfs", root, "--backends.disabled=nvidia,intel,host").stdout
     assert re.findall(".*turned off.*", said) == ["nvidia: turned off, and it would find 1 device"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("hea", ["health"]),
+        ("--poll.i", ["--poll.interval"]),
+        ("report --dev", ["--devices"]),
+        ("report --format h", ["html"]),
+    ],
+)
+def test_bash_completes_commands_flags_and_choices(typed, offered):
+    script = run("completion", "bash").stdout
+    script += f"""
+        COMP_WORDS=(accel-exporter {typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+        COMP_LINE="${{COMP_WORDS[*]}}"; COMP_POINT=${{#COMP_LINE}}
+        $(complete -p accel-exporter | grep -o '_shtab\\w*'); echo "${{COMPREPLY[@]}}"
+    """
+    assert subprocess.run(["bash"], input=script, capture_output=True, text=True).stdout.split() == offered

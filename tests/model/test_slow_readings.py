@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from exporter.demo import tree
@@ -5,6 +7,7 @@ from exporter.model import catalogue as m
 from exporter.model.problems import ProblemCollector, report
 from exporter.model.slow_readings import SlowReadings
 from tests.support.nvml import NVLINK
+from tests.support.running import eventually
 from tests.support.trees import amd_card
 
 ECC = "accel_ecc_errors_total"
@@ -135,3 +138,35 @@ def test_amds_errors_are_read_when_the_work_ends(root, stepper, turn):
         poll()
     tree.write(card, {"gpu_busy_percent": 0, "ras/umc_err_count": "ue: 1\nce: 0"})
     assert poll.findings() == {"uncorrected_ecc": "failed"}
+
+
+UNUSED = {"utilization": 0, "memory_utilization": 0} | {f"gpm{n}": 0 for n in (1, 2, 3, 5, 10, 12, 13)}
+
+
+def test_an_unused_gpu_is_profiled_at_every_sixth_poll_and_a_new_job_at_once(gpus, stepper):
+    gpus.add(**UNUSED)
+    poll = stepper()
+
+    def tensor():
+        time.sleep(0.15)
+        return poll()("accel_pipe_active_ratio", pipe="tensor")
+
+    eventually(lambda: tensor() == 0)
+    gpus.set(0, gpm20=7)
+    sent = [(time.sleep(0.15), poll()("accel_pcie_bytes_per_second", direction="tx"))[1] for _ in range(6)]
+    assert sent == [100 << 20] * 5 + [7 << 20]
+    assert [tensor(), tensor()] == [0, 0]
+    # The mean since the last sample, three polls ago, of work that filled only the last.
+    gpus.set(0, utilization=90, gpm5=10, process0="100 4096 90")
+    assert 0.1 < tensor() <= 1
+    assert tensor() == 0.1
+
+
+def test_a_backend_that_finds_nothing_looks_again_after_the_bus_has_changed(root, gpus, stepper):
+    amd_card(root)
+    poll = stepper()
+    for _ in range(4):
+        poll()
+    address = gpus.add()
+    poll()
+    assert poll().state(address) == "ok"

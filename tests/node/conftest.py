@@ -1,6 +1,8 @@
 """Cases for scripts/test-node. Each leaves the guest as it found it."""
 
+import base64
 import json
+import struct
 import time
 from contextlib import nullcontext
 
@@ -16,6 +18,8 @@ from tests.support.running import eventually, get
 DEPLOY = needs.PROJECT / "deploy"
 IMAGE = f"accel-exporter:{exporter.__version__}"
 A, B = machine.CARDS
+# Bit 4 of the Uncorrectable Error Status register, which is fatal by default, and bit 6 of the correctable one.
+DATA_LINK_PROTOCOL, BAD_TLP = 0x10, 0x40
 
 
 def patiently(probe):
@@ -59,6 +63,12 @@ def unit(node):
         "systemctl disable --now accel-exporter; rm -rf /etc/systemd/system/accel-exporter.service* /etc/accel-exporter"
         " /etc/default/accel-exporter /var/lib/{,private/}accel-exporter; systemctl daemon-reload; systemctl reset-failed"
     )
+
+
+def inject(node, card, *, corrected=0, uncorrected=0):
+    """Sets bits of a card's AER status registers, through the kernel's `aer_inject`. The record is its `aer_error_inj`."""
+    record = struct.pack("3B7I", int(card[5:7], 16), 0, 0, uncorrected, corrected, 0, 0, 0, 0, 0)
+    node(f"modprobe aer_inject; echo {base64.b64encode(record).decode()} | base64 -d > /dev/aer_inject")
 
 
 def configure(node, config, *drop_ins):

@@ -2,11 +2,18 @@
 
 import ssl
 
-from tests.node.conftest import A, B, configure, findings, patiently, scraped
+from tests.node.conftest import (
+    BAD_TLP,
+    DATA_LINK_PROTOCOL,
+    A,
+    B,
+    configure,
+    findings,
+    inject,
+    patiently,
+    scraped,
+)
 from tests.support.running import get
-
-# Bit 4 of the Uncorrectable Error Status register, which is fatal by default, and bit 6 of the correctable one.
-DATA_LINK_PROTOCOL, BAD_TLP = 0x10, 0x40
 
 
 def test_it_starts_reloads_at_once_and_stops(node, unit):
@@ -60,8 +67,8 @@ def test_a_service_is_known_by_its_cgroup(node, unit):
 
 def test_pcie_errors_are_counted_a_fatal_one_outlasts_a_restart_and_a_reboot_ends_it(node, unit):
     node("systemctl enable --now accel-exporter")
-    node.qemu(f"pcie_aer_inject_error -c card2 {BAD_TLP}")
-    node.qemu(f"pcie_aer_inject_error card1 {DATA_LINK_PROTOCOL}")
+    inject(node, B, corrected=BAD_TLP)
+    inject(node, A, uncorrected=DATA_LINK_PROTOCOL)
     scraped(
         unit, lambda metrics: metrics("accel_pcie_aer_errors_total", device=B, severity="correctable") == 1
     )

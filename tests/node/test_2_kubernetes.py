@@ -5,7 +5,18 @@ import json
 import pytest
 import yaml
 
-from tests.node.conftest import DEPLOY, A, B, configure, findings, patiently, scraped, start_kubelet
+from tests.node.conftest import (
+    DATA_LINK_PROTOCOL,
+    DEPLOY,
+    A,
+    B,
+    configure,
+    findings,
+    inject,
+    patiently,
+    scraped,
+    start_kubelet,
+)
 
 HOLD = ["sh", "-c", "exec sleep infinity < $(ls /dev/dri/renderD*)"]
 ALLOCATION = "accel_allocation_info"
@@ -54,10 +65,14 @@ def test_prometheus_shows_a_pod_as_holder_through_a_kubelet_restart_an_upgrade_a
     before = scraped(exporter, lambda metrics: metrics("accel_exporter_backend_up", backend="kubelet"))
 
     _, exporter = monitoring.helm("kubelet.enabled=true", "config.labels.release=two")
-    after = scraped(exporter, lambda metrics: metrics(ALLOCATION, pod="trainer", release="two"))
     held = "accel_workload_allocated_seconds_total"
+    after = scraped(
+        exporter, lambda metrics: (metrics(held, pod="trainer", release="two") or 0) > before(held)
+    )
     assert after.by("since", held).keys() == before.by("since", held).keys()
-    assert after(held) > before(held)
+    # No time is lost, neither without the kubelet nor without an exporter.
+    since, until = (after(f"accel_workload_counted_{edge}_timestamp_seconds") for edge in ("since", "until"))
+    assert after(held) == pytest.approx(until - since, abs=1)
     team("delete", "pod", "trainer")
     scraped(exporter, lambda metrics: not metrics.find(ALLOCATION))
 
@@ -171,7 +186,7 @@ def test_a_fault_in_the_kernels_log_and_a_fatal_error_survive_an_upgrade_and_a_r
     space = namespace()
     _, exporter = space.helm("deviceNodes.enabled=true")
     node(f"echo 'GPU reset(1) succeeded!' > /sys/bus/pci/devices/{B}/log")
-    node.qemu("pcie_aer_inject_error card1 0x10")
+    inject(node, A, uncorrected=DATA_LINK_PROTOCOL)
     both = {(A, "pcie_fatal"), (B, "was_reset")}
     scraped(exporter, lambda metrics: findings(metrics) == both)
     # This pod is another user, and cannot read the kernel's log.

@@ -28,7 +28,7 @@ def holder(root, gpus, watch):
             totals.update(
                 {
                     name: round(5e6 * share)
-                    for name, share in dict(cpu=cpu, io=io, memory=memory, used=used).items()
+                    for name, share in {"cpu": cpu, "io": io, "memory": memory, "used": used}.items()
                 }
             )
             stat = f"usage_usec {totals['used']}\nnr_periods {totals['periods']}\nnr_throttled {totals['throttled']}"

@@ -64,7 +64,8 @@ ROWS = [
     Row("NVIDIA H100 80GB HBM3", 100, 500, 700, "saturated", "NVIDIA-NeMo/Speech 9291, the bottom of its normal range", 35),
     # An A100 that serves a model, and a V100 that does arithmetic at a lowered clock.
     Row("NVIDIA A100-SXM4-80GB", 100, 235, 400, "memory", "a model server", 53),
-    Row("Tesla V100-PCIE-32GB", 96, 93, 250, "compute", "nsfcac/gpupowermodel at 0b28e68", 1, {"clock1": 780, "max_clock1": 1380}),
+    Row("Tesla V100-PCIE-32GB", 96, 93, 250, "compute", "nsfcac/gpupowermodel at 0b28e68", 1,
+        {"clock1": 780, "max_clock1": 1380}),
     # Living jobs that leave much of the device unused.
     Row("Tesla V100-SXM2-32GB", 99, 181, 300, "underfed", "bigscience-workshop/bigscience at 9e64ede, gpt2-16gb-nodes.md", 35),
     Row("NVIDIA A800 80GB PCIe", 71, 183, 300, "underfed", f"{GUIDE}/megatron/gpt2/model_train.md"),

@@ -64,24 +64,32 @@ class FirmwareTable:
         self._partitions = gpu.partitions if gpu else ()
         self._wide_energy = device.architecture == "gfx90a"
         self._last: tuple[Table, float] | None = None
+        self._decoder = gpu_metrics.Decoder()
+        self._given: object = None
+        self._readings: list[Reading] = []
         # The lanes and the speed of the link to the slot.
         self.link: tuple[int, float] | None = None
         self.has_replays = False
         self.is_of_apu = False
         self.memory_busy: float | None = None
 
-    def read(self, hotspot_limit: float | None) -> Iterator[Reading]:
-        self.link = self.memory_busy = None
+    def read(self, hotspot_limit: float | None) -> list[Reading]:
         data = self._files.read("gpu_metrics")
-        if data is None:
-            return
         try:
-            table = gpu_metrics.decode(data)
+            table = None if data is None else self._decoder.decode(data)
         except ValueError as error:
             report(
                 self._files.path + "gpu_metrics", str(error), "Send an `accel-exporter capture` in a report."
             )
-            return
+            table = None
+        # From 1.6 on, a table is compared with the one before.
+        if table is None or table.version >= (1, 6) or (table, hotspot_limit) != self._given:
+            self.link = self.memory_busy = None
+            self._given = table, hotspot_limit
+            self._readings = list(self._meaning(table, hotspot_limit)) if table else []
+        return self._readings
+
+    def _meaning(self, table: Table, hotspot_limit: float | None) -> Iterator[Reading]:
         now = time.monotonic()
         # Formats 2 and 3 are those of APUs (`kgd_pp_interface.h`). An MI300A has format 1.
         self.is_of_apu = table.version >= (2, 0)

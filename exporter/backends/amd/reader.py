@@ -37,6 +37,8 @@ EXTRA_TEXTS = {
     "compute_mode": "current_compute_partition",
     "memory_mode": "current_memory_partition",
 }
+MEMORY = [metric.series() for metric in (m.MEMORY_USED, amd.GTT_USED, m.MEMORY_TOTAL, amd.GTT_TOTAL)]
+UTILIZATION, MEMORY_BUSY = m.UTILIZATION.series(), m.MEMORY_BUSY.series()
 CHIP = m.TEMPERATURE.series("chip")
 HOTSPOT_LIMIT = m.TEMPERATURE_LIMIT.series("hotspot")
 ECC_TYPES = {"ce": "corrected", "ue": "uncorrected", "de": "deferred"}
@@ -74,7 +76,7 @@ class AmdReader:
         self._ras = files.names("ras")
         matches = filter(None, map(ERROR_FILE.fullmatch, self._ras))
         self._error_files = {match[1] or match[2]: match.string for match in matches}
-        self._sizes: dict[str, int | None] = {}
+        self._sizes: list[int | None] = [None, None]
         self._errors = SlowReadings(self._replays, *([self._memory_errors] if self._ras else []))
         version = tuple(map(int, re.findall(r"\d+", device.driver_version or kernel)[:2]))
         self._misses_retired_pages = () < version < (6, 12)
@@ -88,49 +90,44 @@ class AmdReader:
     def tick_interval(self) -> float | None:
         return self._sampler.interval
 
-    def read(self) -> Iterator[Reading]:
+    def read(self) -> list[Reading]:
         self._respect_sleep()
         busy = self._files.percent("gpu_busy_percent")
-        yield m.UTILIZATION(busy)
         sensors = self._sensors.read()
         values = known(*sensors)
         # Of two readings the later wins, and the firmware's table is less reliable than hwmon.
-        table = list(self._table.read(values.get(HOTSPOT_LIMIT)))
-        yield from table
-        yield from self._memory()
+        table = self._table.read(values.get(HOTSPOT_LIMIT))
+        readings = [Reading(UTILIZATION, busy), *table, *self._memory()]
         if link := self._table.link:
             # Without the card's bridges in sight, sysfs has only the limits of the link inside the card.
-            yield from self._link.readings(*link, slot_is_hidden=not self._link.slot_is_known)
+            readings += self._link.readings(*link, slot_is_hidden=not self._link.slot_is_known)
         else:
-            yield from self._link.read()
+            readings += self._link.read()
         if CHIP not in values:
-            yield from _hotspot_as_chip([*table, *sensors])
-        yield from sensors
+            readings += _hotspot_as_chip([*table, *sensors])
         memory_busy = self._files.percent("mem_busy_percent")
-        yield m.MEMORY_BUSY(memory_busy)
-        yield from self._extras
+        readings += *sensors, Reading(MEMORY_BUSY, memory_busy), *self._extras
         # An uncorrected error ends the job, and the node's health is asked for between jobs.
-        yield from self._errors.read(sign=bool(busy))
+        readings += self._errors.read(sign=bool(busy))
         if self._gpu:
-            yield from self._processes.read(self._gpu)
-        yield from self._sampler.read(busy, self._table.memory_busy if memory_busy is None else memory_busy)
+            readings += self._processes.read(self._gpu)
+        readings += self._sampler.read(busy, self._table.memory_busy if memory_busy is None else memory_busy)
         if not busy:
             self._plan_rest()
+        return readings
 
-    def _memory(self) -> Iterator[Reading]:
-        used: float | None
-        total: float | None
-        used, gtt_used = map(self._files.integer, MEMORY_USE)
-        for file in MEMORY_SIZES:
-            self._sizes[file] = self._sizes.get(file) or self._files.integer(file)
-        total, gtt_total = self._sizes.values()
-        yield amd.GTT_USED(gtt_used)
-        yield amd.GTT_TOTAL(gtt_total)
+    def _memory(self) -> list[Reading]:
+        if not all(self._sizes):
+            self._sizes = [
+                size or self._files.integer(file)
+                for size, file in zip(self._sizes, MEMORY_SIZES, strict=True)
+            ]
+        figures: list[float | None] = [*map(self._files.integer, MEMORY_USE), *self._sizes]
+        used, gtt_used, total, gtt_total = figures
         if self._table.is_of_apu:
             # Its VRAM is only a part of system memory that was set aside, and it uses the GTT in the same way.
             used, total = whole_sum((used, gtt_used)), whole_sum((total, gtt_total))
-        yield m.MEMORY_USED(used)
-        yield m.MEMORY_TOTAL(total)
+        return list(map(Reading, MEMORY, (used, gtt_used, total, gtt_total)))
 
     def _respect_sleep(self) -> None:
         try:

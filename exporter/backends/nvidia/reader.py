@@ -113,7 +113,7 @@ class NvidiaReader:
             from exporter.backends.nvidia.extras import Extras
 
             self._extras = Extras(ask, self._wanted_extras, self._architecture)
-        self._has_gpm = gpm.is_supported(ask)
+        self._has_gpm, self._gpm, self._idle = gpm.is_supported(ask), gpm.WholeGpu(ask), False
         self._processes = usage.Processes(ask)
         self._instances = Instances(ask, self.device.name)
 
@@ -161,8 +161,9 @@ class NvidiaReader:
         # Before GPM, which repeats its last figures when it is asked again too soon.
         if not ask.answers and ask.last_error:
             raise calls.failure(ask.last_error)
-        yield from gpm.read(ask) if self._has_gpm else ()
-        yield from (use := list(self._instances.read() if self._mig_on else self._processes.read()))
+        use = list(self._instances.read() if self._mig_on else self._processes.read(idle=self._idle))
+        yield from self._gpm.read(unused=self._idle and self._processes.none) if self._has_gpm else ()
+        yield from use
         # A job's last errors are charged to it, and the node's health is asked for between jobs.
         yield from self._errors.read(sign={one.series for one in use if one.series.metric is m.PID_HOLDS})
         if self._instances.partitions != self.device.partitions:
@@ -177,7 +178,9 @@ class NvidiaReader:
 
     def _activity(self) -> Iterator[Reading]:
         ask = self._ask
-        if rates := ask(nvml.nvmlDeviceGetUtilizationRates):
+        rates = ask(nvml.nvmlDeviceGetUtilizationRates)
+        self._idle = bool(rates) and not (rates.gpu or rates.memory)
+        if rates:
             yield m.UTILIZATION(rates.gpu / 100)
             yield m.MEMORY_BUSY(rates.memory / 100)
             # Each of these calls sleeps for 20 ms, so they are made only to tell a hang from a slow exchange.

@@ -46,19 +46,20 @@ class Processes:
     def __init__(self, calls: Calls, partition: str = "") -> None:
         self._calls = calls
         self._partition = partition
-        self._seen_until = 0
+        self._seen_until, self._idle = 0, False
         # Whether NVML has just said that there is no process.
         self.none = False
 
-    def read(self) -> Iterator[Reading]:
-        calls = self._calls
+    def read(self, *, idle: bool = False) -> Iterator[Reading]:
+        """Their use costs milliseconds, and is not asked for while the GPU stays `idle`."""
+        calls, was_idle, self._idle = self._calls, self._idle, idle
         kinds = nvml.nvmlDeviceGetGraphicsRunningProcesses, nvml.nvmlDeviceGetComputeRunningProcesses
         graphics, compute = map(calls, kinds)
         held = {process.pid: process.usedGpuMemory for process in (*(graphics or ()), *(compute or ()))}
         self.none = compute is not None and not held
         if not held:
             return
-        busy = self._busy()
+        busy = {} if idle and was_idle else self._busy()
         for pid, used in held.items():
             yield m.PID_HOLDS(1, str(pid), partition=self._partition)
             yield m.PID_MEMORY(used, str(pid), partition=self._partition)

@@ -114,7 +114,8 @@ def _report(store: Store, arguments: argparse.Namespace) -> Report:
         else gather.of_holders(question, whole_fleet=not (job or namespace))
     )
     if report is None:
-        said = f"{title}: no device was held from {words.moment(when.start)} to {words.moment(when.end)}; check the name and --since"
+        span = f"from {words.moment(when.start)} to {words.moment(when.end)}"
+        said = f"{title}: no device was held {span}; check the name and --since"
         raise UserError(". ".join((said, *sorted(store.warnings))))
     return report
 

@@ -76,7 +76,8 @@ class Grouping:
                 else f", with --metric-labels-allowlist=pods=[{key.removeprefix('label:')}]"
             )
             self.gaps.append(
-                f"{cause} for pods that held {words.hours(lacking)}, so their {key} is empty. It comes from kube-state-metrics{fix}."
+                f"{cause} for pods that held {words.hours(lacking)}, so their {key} is empty. "
+                f"It comes from kube-state-metrics{fix}."
             )
         return lambda entry: known.get((entry[0].namespace, entry[0].pod), "")
 

@@ -16,7 +16,7 @@ NOT_OURS = State.DENIED, State.NO_DRIVER, State.PASSTHROUGH
 
 
 class Choice(NamedTuple):
-    """Among devices of several models, a library's order is not known. Then `places` is a guess, and `possible` has the others."""
+    """Among devices of several models, a library's order is not known. Then `places` is a guess, and `possible` the rest."""
 
     places: list[Place]
     possible: list[Place]

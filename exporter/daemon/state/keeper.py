@@ -47,8 +47,10 @@ class StateKeeper:
         self._closed = False
 
     def calls(self, step: Step, snapshot: Snapshot) -> Iterable[Call]:
-        """Only the first reading is waited for."""
-        return (self._call,) if step is Step.DISCOVER and self._call.outcome is None else ()
+        """After the first reading, it looks for requests along with the other sources."""
+        if self._call.outcome is None:
+            return (self._call,) if step is Step.DISCOVER else ()
+        return (self._call,) if step is Step.READ_OTHERS and self._writes else ()
 
     def add_results(self, step: Step, snapshot: Snapshot) -> Snapshot:
         if step is not Step.DISCOVER:
@@ -73,10 +75,11 @@ class StateKeeper:
         return replace(snapshot.adding({}, [view]), recalled=recalled, cleared=cleared, doubt=doubt)
 
     def store(self, snapshot: Snapshot) -> Iterable[Call]:
-        """The call that stores a finished snapshot's state, and looks for requests."""
+        """The call that stores a finished snapshot's state, if that has changed."""
+        before = self._wanted
         if snapshot.recalled is not None and snapshot.recalled is self._recalled:
             self._wanted = replace(snapshot.remember, machine=self._machine), self._followed
-        return (self._call,) if self._writes else ()
+        return (self._call,) if self._writes and self._wanted != before else ()
 
     @property
     def busy(self) -> bool:

@@ -15,7 +15,7 @@ from exporter.model import rules
 from exporter.model.allocation import Allocation
 from exporter.model.device import NODE, Device, State
 from exporter.model.health import LogLine
-from exporter.model.metric import Metric, Series
+from exporter.model.metric import Metric, Series, Values
 from exporter.model.snapshot import DeviceView, Snapshot
 
 BUSY = 0.5
@@ -252,13 +252,16 @@ def _falls_short(condition: rules.FallsShort) -> Check:
     return check
 
 
+def may_be_loaded(values: Values) -> bool:
+    """Only then can a `FallsShort` begin to hold."""
+    return values.get(_UTILIZATION, 0) >= BUSY or values.get(_TRANSFER, 0) >= BUSY
+
+
 def peers(observation: Observation) -> list[DeviceView]:
     """The other devices of the same model."""
     device = observation.view.device
     return [
-        v
-        for v in observation.snapshot.devices
-        if v.device.model == device.model and v.device.key != device.key
+        v for v in observation.snapshot.devices if v.device is not device and v.device.model == device.model
     ]
 
 
@@ -276,7 +279,9 @@ class LinkCheck:
         # Searching every value at every poll would cost more than all the other rules.
         if (searched := (len(values), observation.snapshot.at // rules.WINDOW_SECONDS)) != self._searched:
             self._searched, self._known = searched, [s for s in values if s.metric is m.LINK_UP]
-        if self._known and self.were_up.issuperset(self._known) and all(map(values.get, self._known)):
+        if not self._known:
+            return False if values.get(_LINKS_OFF) else None
+        if self.were_up.issuperset(self._known) and all(map(values.get, self._known)):
             return False
         up = [series for series in self._known if values.get(series)]
         self.were_up.update(up)

@@ -9,7 +9,7 @@ from exporter.config.schema import HealthSettings
 from exporter.model import catalogue as m
 from exporter.model.allocation import Allocation
 from exporter.model.device import Device, State
-from exporter.model.rules import Rule
+from exporter.model.rules import FallsShort, Rule
 from exporter.model.snapshot import DeviceView, Snapshot
 from exporter.model.state import HealthRecord
 from exporter.stages.health import checks
@@ -55,6 +55,11 @@ class DeviceRules:
             for watch in self.all
         }
         self._always = [watch for watch in self.all if None in read[watch]]
+        self._under_load = {
+            watch
+            for watch in self._always
+            if not watch.rule.repaired and all(isinstance(c, FallsShort) for c in watch.rule.when)
+        }
         self._on_change = [watch for watch in self.all if None not in read[watch]]
         self._series = [series for watch in self._on_change for part in read[watch] for series in part or ()]
         self._links = [
@@ -85,8 +90,11 @@ class DeviceRules:
                 watch.update(self._skipped, _lifetime(watch.rule, settings))
         self._skipped = observation if unchanged else None
         active, links = [], sum(map(len, self._links))
+        skipped = self._under_load if unchanged and not checks.may_be_loaded(view.values) else ()
         for watch in self._always if unchanged else self.all:
             was_active = watch.active
+            if watch in skipped and not was_active:
+                continue
             watch.update(observation, _lifetime(watch.rule, settings))
             if watch.active:
                 active.append(watch)

@@ -75,7 +75,6 @@ static int probe(struct pci_dev *function, const struct pci_device_id *id)
 	card->temp1_input = 50000;
 	card->power1_average = 100000000;
 	pci_set_drvdata(function, card);
-	pci_enable_pcie_error_reporting(function);
 	devm_hwmon_device_register_with_groups(&function->dev, "amdgpu", card, sensor_groups);
 	return drm_dev_register(&card->drm, 0);
 }

@@ -139,7 +139,8 @@ class History:
                 later - earlier > 1.5 * self._step for earlier, later in pairwise(sorted(own))
             )
         failed = self._of(m.DEVICE_FINDING, NOT_THE_CARDS, 'level="failed"')
-        share = f"max by ({SLOT}) (count_over_time({failed}{step})) / max by ({SLOT}) (count_over_time({self._of(m.DEVICE_UP, nodes)}{step}))"
+        scrapes = f"max by ({SLOT}) (count_over_time({self._of(m.DEVICE_UP, nodes)}{step}))"
+        share = f"max by ({SLOT}) (count_over_time({failed}{step})) / {scrapes}"
         for card, _, values in self._card_rows(self._by_card(share, info)):
             card.seconds_out += self._step * sum(min(value, 1) for value in values.values())
         held = self._of(m.WORKLOAD_FINDING, NOT_THE_CARDS, 'level="failed"')

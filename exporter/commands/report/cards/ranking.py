@@ -69,7 +69,8 @@ def write(store: Store, common: str, period: Period, form: str, top: int | None)
         return json.dumps(
             whole | {"devices": [_fields(card) | {"reasons": _reasons(card)} for card in shown]}, indent=2
         ) + "\n", gaps
-    subtitle = f"{len(suspects):,} of {counted(len(cards), 'device')}, {words.moment(period.start)} to {words.moment(period.end)}."
+    when = f"{words.moment(period.start)} to {words.moment(period.end)}"
+    subtitle = f"{len(suspects):,} of {counted(len(cards), 'device')}, {when}."
     sections: dict[str, Any] = {
         "The worst first": [HEADINGS, *map(_cells, shown)]
         if shown
