@@ -119,7 +119,7 @@ def test_the_summary_has_the_commands_energy_memory_and_mfu(root, gpus, watched,
     assert (found["peak_memory_bytes"], found["exit_status"], found["shared"]) == (2 << 30, 0, [])
     assert "on 1 x NVIDIA H100 80GB HBM3" in told
     assert "peak memory 2 GiB, busy 97%, MFU " in told
-    assert found["delivered_ratio"] == pytest.approx(0.5, abs=0.15)
+    assert found["compute_delivered"] == pytest.approx(0.5, abs=0.15)
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ class Record:
         if shared:
             names = "; ".join(row.title for row in shared)
             report.gaps.append(
-                f"Other processes shared {names}. Its busy time, energy and verdicts include theirs."
+                f"Other processes shared {names}. Busy time, energy and verdicts include theirs."
             )
         report.more = {
             "exit_status": status,
