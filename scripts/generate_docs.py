@@ -11,7 +11,7 @@ from exporter.backends.amd import blocks
 from exporter.commands.coverage import queries as coverage
 from exporter.config.flags import FLAGS, variable
 from exporter.model import catalogue, common_rules, ports
-from exporter.model.metric import BY_NAME, Metric
+from exporter.model.metric import Metric
 from exporter.model.rules import FallsShort, Gains, Logged, Occurs
 from exporter.model.verdicts import CAUSES, KINDS
 from exporter.outputs import lean
@@ -300,7 +300,7 @@ PARTS = {
     "peaks": peaks,
     "example_backend": lambda: f"```python\n{EXAMPLE_BACKEND.read_text()}```\n",
     "constants": constants,
-    "accumulated": lambda: "".join(f"- {code(m.name)}\n" for m in BY_NAME.values() if m.accumulated),
+    "accumulated": lambda: "".join(f"- {code(m.name)}\n" for m in built_in.published() if m.accumulated),
 }
 
 built_in.of_vendors()

@@ -27,7 +27,9 @@ def test_links_lead_somewhere_and_named_families_exist():
             path = page.parent / (target or page.name)
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else []
             assert path.exists(), (page, target)
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (
+            assert not anchor or anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ], (
                 page,
                 anchor,
             )

@@ -89,7 +89,7 @@ def details():
         "AER {{severity}}": recent("pcie_aer_errors_total"),
         "link {{type}}": recent("link_errors_total"),
         "ECC {{type}}": recent("ecc_errors_total"),
-        "XID {{code}}": f"{recent('nvidia_xid_errors_total')} > 0",
+        "XID {{code}}": f"{recent('nvidia_xid_errors_total')} and {own('nvidia_xid_errors_total')} > 0",
     }
     return Row(
         "Its parts, clocks and errors",

@@ -20,8 +20,10 @@ def of_vendors() -> dict[str, ModuleType]:
 
 
 def published() -> list[Metric]:
-    of_vendors()
-    return [metric for metric in BY_NAME.values() if metric.section]
+    """The common families, and then each vendor's, in an order that does not depend on what was imported first."""
+    members = (value for module in (catalogue, *of_vendors().values()) for value in vars(module).values())
+    ordered = dict.fromkeys((*(value for value in members if isinstance(value, Metric)), *BY_NAME.values()))
+    return [metric for metric in ordered if metric.section]
 
 
 def constants() -> dict[str, Metric]:

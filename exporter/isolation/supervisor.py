@@ -207,8 +207,13 @@ class Supervisor:
     def _shared_child(self) -> Child:
         with self._shared_lock:
             with self._lock:
-                # With no request out, its end was no device's doing.
-                if self._shared and self._shared.ended() and not self._shared.waiting():
+                # With no request out, its end was no device's doing. An only reader's own threads may end it at any time.
+                if (
+                    self._shared
+                    and not self._one_reader
+                    and self._shared.ended()
+                    and not self._shared.waiting()
+                ):
                     self._shared.kill()
             if self._shared is None or self._shared.killed:
                 self._shared = self._start()

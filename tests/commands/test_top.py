@@ -74,7 +74,7 @@ def test_keys_sort_filter_and_open_at_80_by_24(sick, answering, terminal):
     top.type(ESCAPE)
     top.until(lambda lines: len(models(lines)) == 9)
     top.type("a")
-    top.until(lambda lines: "H200" in models(lines) and "Arc B580" not in models(lines))
+    top.until(lambda lines: "H200" in models(lines) and "n150" not in models(lines))
     top.resize(140, 30)
     top.until(lambda lines: "HISTORY" in lines[1] and "/140G" in "".join(lines))
     top.resize(20, 3)

@@ -7,7 +7,7 @@ from tests.support import needs, nvml
 from tests.support.dashboards import ask, run_pbs_and_lsf_jobs, run_queries, walk
 from tests.support.kubelet import pod
 from tests.support.running import eventually
-from tests.support.trees import A, amd_card, job_record
+from tests.support.trees import A, aer, amd_card, job_record
 
 GRAFANA = needs.PROJECT / "deploy/grafana"
 BOARDS = {path.name: json.loads(path.read_text()) for path in sorted((GRAFANA / "dashboards").glob("*.json"))}
@@ -91,8 +91,9 @@ def test_a_tenant_of_a_partition_sees_only_its_own_memory(root, gpus, daemon, pr
 def test_every_query_gets_data_from_a_real_prometheus(root, gpus, kubelet, daemon, prometheus):
     gpus.add(**nvml.NVLINK)
     run_pbs_and_lsf_jobs(root, gpus)
-    amd_card(root, gpu_busy_percent=0)
+    aer(amd_card(root, gpu_busy_percent=0), 1)
     kubelet.pods = [pod("forgotten", A)]
+    job_record(root, 7, "0", gres="1 /dev/nvidia7")
     node = daemon()
     node.after_polls(1)
     gpus.set(0, xid0=13)

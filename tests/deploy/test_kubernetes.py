@@ -435,7 +435,7 @@ def node_of(one):
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
-def test_the_released_values_render_the_released_pod(cluster, tmp_path, switch):
+def test_the_released_values_give_the_pod_its_released_selector_and_grants(cluster, tmp_path, switch):
     archive = subprocess.run(["git", "archive", "8a1e356", "deploy"], cwd=needs.PROJECT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the repository's history")
@@ -454,7 +454,13 @@ def test_the_released_values_render_the_released_pod(cluster, tmp_path, switch):
         objects = {one["kind"]: one for one in yaml.safe_load_all(text) if one}
         spec = objects["DaemonSet"]["spec"]
         del spec["template"]["metadata"]["annotations"]["checksum/config"]
-        spec["template"]["spec"]["containers"][0].pop("image")
+        pod = spec["template"]["spec"]
+        (container,) = pod["containers"]
+        # The whole node tests how the settings are passed, the probes, and the state folder.
+        for key in ("image", "args", "env", "startupProbe", "livenessProbe"):
+            container.pop(key, None)
+        for owner, key in ((pod, "initContainers"), (pod, "volumes"), (container, "volumeMounts")):
+            owner[key] = [one for one in owner.get(key, ()) if one["name"] not in ("state", "own-state")]
         # A toleration for a newer vendor's taint only adds nodes.
         del spec["template"]["spec"]["tolerations"]
         return spec, objects.get("ServiceMonitor", {}).get("spec")

@@ -153,7 +153,10 @@ def test_an_unused_gpu_is_profiled_at_every_sixth_poll_and_a_new_job_at_once(gpu
 
     eventually(lambda: tensor() == 0)
     gpus.set(0, gpm20=7)
-    sent = [(time.sleep(0.15), poll()("accel_pcie_bytes_per_second", direction="tx"))[1] for _ in range(6)]
+    sent = [
+        (time.sleep(0.15), poll()("accel_pcie_throughput_bytes_per_second", direction="tx"))[1]
+        for _ in range(6)
+    ]
     assert sent == [100 << 20] * 5 + [7 << 20]
     assert [tensor(), tensor()] == [0, 0]
     # The mean since the last sample, three polls ago, of work that filled only the last.

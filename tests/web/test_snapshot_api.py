@@ -80,9 +80,12 @@ def test_the_sensor_nearest_to_its_limit_is_shown_everywhere(root, stepper):
 
 
 def test_what_devices_share_is_said_once_and_the_worst_comes_first(gpus, stepper):
-    for gpu in range(6):
-        gpus.add(**({"reasons": 0x20} if gpu in (0, 1, 2, 4) else {}))
+    for _ in range(6):
+        gpus.add()
     poll = stepper()
+    poll()
+    for gpu in (0, 1, 2, 4):
+        gpus.set(gpu, reasons=0x20)
     poll()
     gpus.set(5, fault="!999")
     poll()
@@ -106,7 +109,7 @@ def test_a_healthy_node_needs_no_attention_and_a_device_in_a_virtual_machine_non
 
 
 def test_a_missing_device_comes_before_a_slow_one(gpus, stepper):
-    gpus.add(reasons=0x20)
+    gpus.add(utilization=20, gpm=0)
     node = described(stepper(health={"expect": 2}))
     assert [note.level for note in node.attention] == ["failed", "slow"]
     assert node.summary.startswith("This node: missing: 1 of the expected 2")

@@ -45,8 +45,9 @@ class Server:
         )
 
     def ask(self, path: str) -> Any:
+        body = self.fetch(path)
         try:
-            return json.loads(self.fetch(path))
+            return json.loads(body)
         except (ValueError, RecursionError):
             raise UserError(f"{self.name}: the answer is not JSON; is this the right address?") from None
 
