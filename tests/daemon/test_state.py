@@ -285,13 +285,14 @@ def test_clear_names_what_is_wrong(root, node):
 
 
 def test_the_stored_sample_of_version_1_opens_whole(root, gpus, node):
-    """It was written by the daemon, with an XID on the GPU, a card that has since gone, and two earlier XIDs."""
+    """It was written by the daemon, with three XIDs on the GPU, a job, and a card and a port that have since gone."""
     node.folder.mkdir()
     shutil.copy(needs.PROJECT / "tests/daemon/state-version-1.db", node.folder / "state.db")
     tree.write(root, {"proc/sys/kernel/random/boot_id": "sample"})
     # The driver's link has another inode here, which would look like a reset if the GPU could be read.
     gpus.add(fault="!4")
-    assert node.start(10) == XID | {"lost": "failed"}
+    assert node.start(40) == XID | {"lost": "failed", "network_down": "failed"}
+    assert node.after.poll()("accel_workload_allocated_seconds_total", slurm_job="7") == pytest.approx(15, abs=0.1)
     lost, failed = node.after.poll.snapshot.devices
     (finding,) = failed.health.findings
     assert (lost.device.serial, finding.action, finding.hit) == ("S1", "replace", "Slurm job 7")
