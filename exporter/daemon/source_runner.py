@@ -74,9 +74,11 @@ class SourceRunner:
         return ()
 
     def _read(self) -> Result | None:
-        began = time.monotonic()
-        result = self._source.read(self._snapshot, self._settings())
-        self._result, self._last_success = (result, began), time.time()
+        began, snapshot = time.monotonic(), self._snapshot
+        result = self._source.read(snapshot, self._settings())
+        # While devices are awaited, having nothing to read does not say that their holders have left.
+        if result is not None or not snapshot.pending:
+            self._result, self._last_success = (result, began), time.time()
         return result
 
     def _view(self) -> SourceView | None:

@@ -292,7 +292,9 @@ def test_the_stored_sample_of_version_1_opens_whole(root, gpus, node):
     # The driver's link has another inode here, which would look like a reset if the GPU could be read.
     gpus.add(fault="!4")
     assert node.start(40) == XID | {"lost": "failed", "network_down": "failed"}
-    assert node.after.poll()("accel_workload_allocated_seconds_total", slurm_job="7") == pytest.approx(15, abs=0.1)
+    assert node.after.poll()("accel_workload_allocated_seconds_total", slurm_job="7") == pytest.approx(
+        15, abs=0.1
+    )
     lost, failed = node.after.poll.snapshot.devices
     (finding,) = failed.health.findings
     assert (lost.device.serial, finding.action, finding.hit) == ("S1", "replace", "Slurm job 7")

@@ -268,3 +268,27 @@ def test_jobs_that_follow_each_other_while_the_exporter_is_stopped_each_pay_thei
     job_record(root, 2, "0", start=time.time() + 50)
     clock.seconds += 350
     assert after.poll().by("slurm_job", HELD) == near({"1": 120, "2": 300})
+
+
+def test_a_pod_keeps_its_time_through_a_restart_whose_devices_and_kubelet_are_slow_to_answer(
+    gpus, kubelet, daemon, tmp_path
+):
+    held, flags = (
+        "accel_workload_allocated_seconds_total",
+        ("--state.directory", tmp_path / "state", "--poll.timeout=30s"),
+    )
+    gpus.add()
+    kubelet.pods = [pod("trainer", "nvidia7")]
+    first = daemon(*flags)
+    first.until(lambda metrics: metrics(held))
+    first.close()
+    kubelet.answering.clear()
+    second = daemon(*flags)
+    second.after_polls(5)
+    kubelet.answering.set()
+    metrics = second.until(lambda metrics: metrics.find("accel_allocation_info"))
+    since, until = (
+        metrics(f"accel_workload_counted_{edge}_timestamp_seconds") for edge in ("since", "until")
+    )
+    assert metrics(held) == pytest.approx(until - since, abs=0.11)
+    assert not metrics.find("accel_unbilled_seconds_total")
