@@ -72,6 +72,8 @@ class Publisher:
         self.history = Recorder()
         self._latest: EncodedSnapshot | None = None
         self._asked_at: dict[Form, tuple[float, ...]] = {}
+        # Held from encoding a snapshot until it is the latest. An older one that was encoded in between would have
+        # later own figures, and a counter would fall.
         self._lock = threading.Lock()
         self.configure(settings)
 
@@ -81,26 +83,31 @@ class Publisher:
 
     def publish(self, snapshot: Snapshot) -> None:
         encoded, now = EncodedSnapshot(snapshot, self._encode), time.monotonic()
-        for form, times in list(self._asked_at.items()):
-            gaps = [later - earlier for earlier, later in pairwise(times)]
-            # Most polls are never scraped. A scrape that comes unforeseen has its form made on the spot.
-            if (
-                gaps
-                and min(gaps) - (1 + SLACK) * self.interval <= now - times[-1] <= max(gaps) + self.interval
-            ):
-                encoded.body(form)
         self.history.record(snapshot)
-        self._latest, self.published_at = encoded, now
+        with self._lock:
+            # Most polls are never scraped. A scrape that comes unforeseen has its form made on the spot.
+            for form, times in self._asked_at.items():
+                if self._is_due(times, now):
+                    encoded.body(form)
+            self._latest, self.published_at = encoded, now
         self.ready = self.ready or not snapshot.pending
 
     def snapshot(self) -> Snapshot | None:
         return self._latest.current().snapshot if self._latest else None
 
     def metrics(self, form: Form) -> bytes | None:
-        self.scraped_at = time.monotonic()
-        self._asked_at[form] = (*self._asked_at.get(form, ()), self.scraped_at)[-REMEMBERED_SCRAPES:]
-        return self._latest.current().body(form) if self._latest else None
+        with self._lock:
+            self.scraped_at = time.monotonic()
+            self._asked_at[form] = (*self._asked_at.get(form, ()), self.scraped_at)[-REMEMBERED_SCRAPES:]
+            return self._latest.current().body(form) if self._latest else None
+
+    def _is_due(self, scrapes: tuple[float, ...], now: float) -> bool:
+        """Whether the next scrape is expected before the next poll."""
+        gaps = [later - earlier for earlier, later in pairwise(scrapes)]
+        return (
+            bool(gaps)
+            and min(gaps) - (1 + SLACK) * self.interval <= now - scrapes[-1] <= max(gaps) + self.interval
+        )
 
     def _encode(self, snapshot: Snapshot) -> Families:
-        with self._lock:
-            return self._exposition.encode(snapshot.adding(self._own_figures()))
+        return self._exposition.encode(snapshot.adding(self._own_figures()))

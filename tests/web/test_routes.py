@@ -1,5 +1,8 @@
 import gzip
+import itertools
+import threading
 import time
+import zlib
 
 import pytest
 from msgspec.structs import replace
@@ -73,6 +76,40 @@ def test_only_the_polls_that_will_be_scraped_are_encoded(root, stepper, monkeypa
     settled = [second for second in encoded if second >= 90]
     assert not set(settled) & set(scrapes)
     assert len(settled) == made_ahead
+
+
+def test_own_counters_never_fall_when_a_scrape_meets_a_poll_that_is_being_encoded(root, stepper, monkeypatch):
+    amd_card(root)
+    poll, form, clock, served = stepper(), Form(openmetrics=False, gzipped=False), itertools.count(1), []
+    publisher = Publisher(Settings(), lambda: {m.PROCESS_CPU.series(): next(clock)})
+    poll()
+    snapshot = replace(poll.snapshot, interval=3600)
+
+    def scrape():
+        served.append(Metrics(publisher.metrics(form).decode())("process_cpu_seconds_total"))
+
+    scraper, pack = threading.Thread(target=scrape), zlib.compressobj
+
+    def pack_while_scraped(*arguments, **options):
+        scraper.start()
+        # A scraper that is made to wait goes on after this.
+        scraper.join(0.3)
+        return pack(*arguments, **options)
+
+    # Scrapes a minute apart: the poll just before the third is packed ahead, and the one before that is not encoded.
+    publisher.publish(snapshot)
+    publisher.metrics(form._replace(gzipped=True))
+    began = time.monotonic()
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "monotonic", lambda: began + 60)
+        publisher.metrics(form._replace(gzipped=True))
+        publisher.publish(snapshot)
+        patch.setattr(time, "monotonic", lambda: began + 118)
+        patch.setattr(zlib, "compressobj", pack_while_scraped)
+        publisher.publish(snapshot)
+        scraper.join()
+        scrape()
+    assert served[0] <= served[1]
 
 
 def test_weights_in_accept_are_honoured(daemon):
