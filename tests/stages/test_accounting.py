@@ -48,6 +48,15 @@ def test_a_five_minute_job_has_all_its_time_and_energy_and_they_stay_for_a_while
     assert not [sample for sample in after.poll().samples if sample.name.startswith("accel_workload")]
 
 
+def test_the_random_digits_of_since_are_in_no_figure(root, gpus, stepper):
+    gpus.add(**SUMMED)
+    for job in range(20):
+        job_record(root, job, "0")
+    found = stepper()().find("accel_workload_counted_since_timestamp_seconds")
+    assert len({sample.labels["since"] for sample in found}) == 20
+    assert {f"{sample.value:.1f}" for sample in found} == {sample.labels["since"][:12] for sample in found}
+
+
 def test_a_partition_is_weighted_by_its_size(root, gpus, kubelet, watch):
     slices = nvml.mig(0, 7, "1g.10gb", 14, uuid="MIG-small") | nvml.mig(1, 2, "3g.40gb", 42, uuid="MIG-large")
     gpus.add(**SUMMED | slices, name="NVIDIA A100-SXM4-80GB", power=300_000)

@@ -24,6 +24,7 @@ from exporter.commands.report.selectors import (
 from exporter.commands.report.store import Labels, Rows, Store, one_of
 from exporter.model import catalogue as m
 from exporter.model.metric import Metric
+from exporter.model.since import since_time
 
 # Nearly every account has a sample this near to an edge. The others are asked about again.
 NEAR_SECONDS = 3600
@@ -41,7 +42,7 @@ class Sample(NamedTuple):
 
     @property
     def since(self) -> float:
-        return float(self.labels["since"])
+        return since_time(self.labels["since"])
 
     def highest(self, metric: Metric) -> float | None:
         return max((value for (family, _), value in self.values.items() if family is metric), default=None)

@@ -16,6 +16,7 @@ from exporter.commands.shared.usage.model import Usage, total
 from exporter.commands.shared.usage.prices import Prices
 from exporter.model import catalogue as m
 from exporter.model.allocation import Holder
+from exporter.model.since import since_time
 from exporter.util.text import counted
 
 # An account that was still open this long before the period's end has lost its last scrapes.
@@ -42,7 +43,7 @@ class Tally:
         gains = Counters(store, scope, period, families, m.WORKLOAD_UNTIL).gains(by_device)
         self.began_before = gains.began_before
         self.spans = (
-            [(float(labels["since"]), until) for labels, until in gains.rows.pop(m.WORKLOAD_UNTIL)]
+            [(since_time(labels["since"]), until) for labels, until in gains.rows.pop(m.WORKLOAD_UNTIL)]
             if detail
             else []
         )

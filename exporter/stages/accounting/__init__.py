@@ -11,6 +11,7 @@ from exporter.config.schema import Workloads
 from exporter.model import catalogue as m
 from exporter.model.device import DeviceKey
 from exporter.model.metric import Values
+from exporter.model.since import since_time
 from exporter.model.snapshot import Snapshot
 from exporter.model.state import AccountsRecord
 from exporter.stages.accounting.account import Account
@@ -131,7 +132,7 @@ class AccountingStage:
             if seconds := sum(account.get(m.WORKLOAD_ALLOCATED) for account in accounts):
                 ledger.add_lost(
                     seconds,
-                    poll.at(min(float(one.since) for one in accounts), -1e9),
+                    poll.at(min(since_time(one.since) for one in accounts), -1e9),
                     max(one.at for one in accounts),
                     poll,
                 )

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import random
-
 from exporter.model import catalogue as m
 from exporter.model.allocation import Allocation, Holder, Job
 from exporter.model.device import DeviceKey
 from exporter.model.metric import Metric, Series, Values
+from exporter.model.since import since_time
 from exporter.model.snapshot import DeviceView
 from exporter.model.state import AccountRecord
 from exporter.util.text import as_label
@@ -16,15 +15,6 @@ _ENERGY = m.ENERGY.series()
 _FAMILIES = {metric.name: metric for metric in m.SECTIONS["Holders' accounts"]}
 # What an account of time that nobody is charged for has in place of a holder's families.
 _UNBILLED = {m.WORKLOAD_ALLOCATED: m.UNBILLED, m.WORKLOAD_UNTIL: m.UNBILLED_UNTIL}
-_DICE = random.SystemRandom()
-
-
-def since_label(wall_clock: float) -> str:
-    """The digits after the first decimal are random, so that the label alone tells this account from any other.
-
-    An account outlives its process, and so may be scraped under a second `instance`.
-    """
-    return f"{wall_clock:.1f}{_DICE.randrange(10**11):011}"
 
 
 class Account:
@@ -33,7 +23,7 @@ class Account:
     def __init__(self, allocation: Allocation, since: str, at: float, cause: str = "") -> None:
         self.allocation, self.since, self.at, self.cause = allocation, since, at, cause
         self.values: Values = {}
-        self.until = float(since)
+        self.until = since_time(since)
         # The device's own energy counter at `at`.
         self.meter: float | None = None
         # When it ended; or, until it has been `scraped` after that, the time of the last poll.
@@ -96,7 +86,7 @@ class Account:
         if allocation.share:
             # From 0, so that `increase()` sees the first interval too.
             self.add(m.WORKLOAD_ALLOCATED, 0)
-            self.set(m.WORKLOAD_SINCE, round(float(self.since), 1))
+            self.set(m.WORKLOAD_SINCE, since_time(self.since))
             self.add(m.WORKLOAD_ENERGY, 0 if _ENERGY in view.values else None)
             used = view.get(m.MEMORY_USED, partition=allocation.partition) if allocation.alone else None
             if (memory := used if allocation.memory is None else allocation.memory) is not None:

@@ -14,9 +14,10 @@ from typing import NamedTuple
 from exporter.model import catalogue as m
 from exporter.model.allocation import Allocation, Holder
 from exporter.model.metric import Values
+from exporter.model.since import since_label
 from exporter.model.snapshot import DeviceView, Snapshot
 from exporter.stages.accounting import interval
-from exporter.stages.accounting.account import Account, since_label
+from exporter.stages.accounting.account import Account
 from exporter.stages.accounting.interval import Part
 
 # A job's record may be written this long after the job began.
