@@ -18,7 +18,10 @@ BUILT = needs.CACHE / "node"
 RUNNING = BUILT / "running"
 # Each card is an e1000e behind its own root port. guest/amdgpu.c makes it look like a Radeon.
 CARDS = {"0000:01:00.0": "card1", "0000:02:00.0": "card2"}
-KERNEL_FLAGS = "root=/dev/vda rw console=ttyS0 quiet pcie_ports=native mitigations=off"
+KERNEL_FLAGS = "root=/dev/vda rw console=ttyS0 quiet pcie_ports=native mitigations=off init_on_alloc=0"
+# With ERMS the kernel clears pages a byte at a time. After a reboot QEMU checks each of those writes against the code
+# that the page held before, which can take minutes. Five levels of page tables only slow it down.
+CPU = "max,erms=off,la57=off"
 # Everything is slow under emulation. This is a backstop for a failing case.
 PATIENCE = 180
 
@@ -97,7 +100,7 @@ def is_up():
 
 
 def _qemu(ssh_port):
-    command = f"""qemu-system-x86_64 -machine q35 -accel tcg -cpu max -smp 2 -m 3G -nodefaults -display none
+    command = f"""qemu-system-x86_64 -machine q35 -accel tcg -cpu {CPU} -smp 2 -m 3G -nodefaults -display none
         -global ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off
         -kernel {BUILT}/root/vmlinuz -initrd {BUILT}/root/initrd.img -serial file:{RUNNING}/console
         -drive file={BUILT}/disk.img,format=raw,if=virtio,snapshot=on -qmp unix:{RUNNING}/qmp,server,nowait
