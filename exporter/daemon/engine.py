@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -21,8 +21,9 @@ from exporter.model.outcome import Failure, attempt
 from exporter.model.snapshot import Snapshot, SourceView
 from exporter.outputs import compat
 from exporter.polling.backend_runner import BackendRunner
+from exporter.polling.poll_threads import PollThreads
 from exporter.polling.runner import Runner, Step
-from exporter.polling.scheduler import Scheduler
+from exporter.polling.scheduler import Batch, Scheduler
 from exporter.polling.ticker import Ticker
 from exporter.util.timing import CHECK_SECONDS, Wakeup
 
@@ -96,7 +97,20 @@ class Engine:
 
     def poll(self, *, wait_for_all: bool = False) -> Snapshot:
         """With `wait_for_all`, each source is waited for up to its deadline, however short the interval."""
-        snapshot = self._read_sources(wait_for_all)
+        batches = self.batches(wait_for_all=wait_for_all)
+        try:
+            while True:
+                self._scheduler.run(*next(batches))
+        except StopIteration as end:
+            snapshot: Snapshot = end.value
+            return snapshot
+
+    def poll_threads(self, batches: Iterator[Batch]) -> PollThreads:
+        return PollThreads(self._scheduler, batches)
+
+    def batches(self, *, wait_for_all: bool = False) -> Generator[Batch, None, Snapshot]:
+        """One poll, which pauses for the calls of each step. So another thread can go on with it."""
+        snapshot = yield from self._read_sources(wait_for_all)
         for stage in self.stages:
             snapshot = self._apply(stage, snapshot)
         if self._state and (calls := self._state.store(snapshot)):
@@ -130,7 +144,7 @@ class Engine:
         self._ticker.follow(())
         self._scheduler.close()
 
-    def _read_sources(self, wait_for_all: bool) -> Snapshot:
+    def _read_sources(self, wait_for_all: bool) -> Generator[Batch, None, Snapshot]:
         poll, began = self._config.settings.poll, time.monotonic()
         budget = min(poll.timeout + 2 * CHECK_SECONDS, WAIT_SHARE * poll.interval)
         snapshot = Snapshot(
@@ -141,7 +155,7 @@ class Engine:
         for step in STEPS:
             if calls := [call for source in asked for call in source.calls(step, snapshot)]:
                 seconds = _wait(step, budget, began + budget - time.monotonic())
-                self._scheduler.run(calls, math.inf if wait_for_all else seconds)
+                yield Batch(calls, math.inf if wait_for_all else seconds)
             for source in self.sources if step is Step.READ_DEVICES else asked:
                 snapshot = source.add_results(step, snapshot)
         self._ticker.follow(tick for source in asked for tick in source.ticks())

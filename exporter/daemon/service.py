@@ -1,11 +1,10 @@
-"""The long-running exporter: a steady poll on one thread, and HTTP on another."""
+"""The long-running exporter: a steady poll, and HTTP on the main thread."""
 
 from __future__ import annotations
 
 import asyncio
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -19,9 +18,10 @@ from exporter.daemon.vitals import Vitals
 from exporter.model import catalogue as m
 from exporter.model import slow_readings
 from exporter.model.metric import known
-from exporter.model.outcome import attempt
+from exporter.model.outcome import as_failure, attempt
 from exporter.model.snapshot import Snapshot
 from exporter.outputs.journal import Journal
+from exporter.polling.scheduler import Batch
 from exporter.util import logs
 from exporter.util.errors import UserError
 from exporter.util.timing import Wakeup
@@ -61,7 +61,7 @@ class Daemon:
         loop, stopped = asyncio.get_running_loop(), asyncio.Event()
         self._stop_serving = lambda: loop.call_soon_threadsafe(stopped.set)
         log.info("listening", url=listener.url, version=__version__)
-        poller = threading.Thread(target=self._poll_steadily, name="poll", daemon=True)
+        poller = self._engine.poll_threads(self._poll_steadily())
         poller.start()
         accepting = asyncio.create_task(listener.accept())
         if not self._stopping:
@@ -86,12 +86,18 @@ class Daemon:
         self._look_wanted = True
         self._wakeup.set()
 
-    def _poll_steadily(self) -> None:
+    def _poll_steadily(self) -> Iterator[Batch]:
         due, last_failure = time.monotonic(), None
         while not self._stopping:
             if self._reload_wanted or self._look_wanted:
                 due = time.monotonic()
-            failure = attempt(self._poll).failure
+            failure = None
+            try:
+                yield from self._poll()
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                failure = as_failure(error)
             if failure and failure != last_failure:
                 # The last snapshot expires and /-/healthy fails, unless the next poll works.
                 log.error("a poll failed", error=failure.message, traceback=failure.traceback)
@@ -102,7 +108,7 @@ class Daemon:
             if attempt(partial(self._engine.sleep, due - now, self._wakeup)).failure:
                 self._wakeup.wait(due - time.monotonic())
 
-    def _poll(self) -> None:
+    def _poll(self) -> Iterator[Batch]:
         if self._reload_wanted or self._look_wanted:
             self._wakeup.wait(0)
         if self._look_wanted:
@@ -111,7 +117,7 @@ class Daemon:
         if self._reload_wanted:
             self._reload_wanted = False
             self._load_again()
-        self._engine.poll()
+        yield from self._engine.batches()
 
     def _publish(self, snapshot: Snapshot) -> None:
         self._polls += 1
