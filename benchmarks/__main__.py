@@ -97,7 +97,7 @@ class Bench(ExitStack):
         return root
 
     def h100s(self, count=8, tally=None, **keys):
-        scenario = nvml.Scenario(self.folder(), nvml.build(self.folder()))
+        scenario = nvml.Scenario(self.memory(), nvml.build(self.folder()))
         scenario.set(tally=tally)
         for _ in range(count):
             scenario.add(**nvml.NVLINK | {"field91": 18, "sleeping_call": 1} | keys)

@@ -105,10 +105,11 @@ class ReaderAdapter:
         self._backend.begin_poll(poll)
         try:
             if self._backend.is_built_in:
-                into.extend(one for one in self._reader.read() if one.value is not None)
+                into.extend(self._reader.read())
             else:
                 checks.readings(self._reader.read(), into)
         finally:
+            into[:] = [one for one in into if one.value is not None]
             # A reader may get its `tick_interval` only once it has read.
             self._ticks = self._ticks or (self._reader if has(self._reader, hooks.Ticks) else None)
             if self._ticks:

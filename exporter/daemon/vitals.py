@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 from exporter.linux import host
@@ -20,5 +21,6 @@ class Vitals:
             # psutil's figure counts in hundredths of a second, which is more than a poll takes.
             m.PROCESS_CPU(round(time.process_time(), 3)),
             m.PROCESS_RESIDENT(self._process.memory_info().rss),
-            m.PROCESS_FDS(self._process.num_fds()),
+            # From Linux 6.2 on, the folder's size is the count. Listing it costs as much as reading a card.
+            m.PROCESS_FDS(os.stat("/proc/self/fd").st_size or self._process.num_fds()),
         ]

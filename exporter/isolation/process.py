@@ -115,9 +115,10 @@ class Child:
             self.control.socket.close()
 
     def ended(self, within: float = 0) -> bool:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(within)
-        return self._process.returncode is not None
+        if within:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(within)
+        return self._process.poll() is not None
 
     def how_it_ended(self) -> str:
         code = self._process.returncode if self.ended(0.5) else None

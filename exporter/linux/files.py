@@ -17,6 +17,8 @@ from exporter.util.errors import describe
 from exporter.util.text import as_label
 
 PAGE = 4096
+# Far more than any 64-bit number takes, and little enough for Python's own allocator.
+NUMBER_BYTES = 256
 LARGEST_FILE = 4 << 20
 # The kernel's ways of saying that there is no such attribute, or no such process any more.
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.EOPNOTSUPP, errno.ENODATA, errno.ESRCH}
@@ -192,15 +194,32 @@ class KeptFiles(Files):
             try:
                 return os.pread(fd, PAGE, 0)
             except OSError as error:
-                self._close(name)
-                # A removed attribute may have been made anew.
-                if error.errno != errno.ENODEV:
-                    self._failed(name, error)
+                if not self._may_retry(name, error):
                     return None
         data = super().read(name, long=long)
         if data is not None and not long:
             self._fds[name] = self._open(name) if name in self._fds else None
         return data
+
+    def integer(self, name: str, base: int = 10) -> int | None:
+        """Most reads of a poll come here, and need neither a page nor a call of `read`."""
+        if (fd := self._fds.get(name)) is not None:
+            try:
+                if -(1 << 63) <= (value := int(os.pread(fd, NUMBER_BYTES, 0), base)) < 1 << 64:
+                    return value
+            except ValueError:
+                pass
+            except OSError as error:
+                if not self._may_retry(name, error):
+                    return None
+        return super().integer(name, base)
+
+    def _may_retry(self, name: str, error: OSError) -> bool:
+        """After a failed read of an open file. A removed attribute may have been made anew."""
+        self._close(name)
+        if error.errno != errno.ENODEV:
+            self._failed(name, error)
+        return error.errno == errno.ENODEV
 
     def _open(self, name: str) -> int | None:
         if len(self._all) >= min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, MOST_KEPT):

@@ -36,7 +36,6 @@ ENERGY_SLACK_SECONDS = 2
 _POWER, _LIMIT, _DEFAULT_LIMIT = m.POWER.series(), m.POWER_LIMIT.series(), m.POWER_DEFAULT_LIMIT.series()
 _ENERGY, _METER = m.ENERGY.series(), m.ENERGY_METER.series()
 _TWIN_OF = m.TOTAL_OF | m.RATE_OF
-_DERIVED_FROM = frozenset((*_TWIN_OF, m.LINK_BYTES))
 
 
 class _Sample(NamedTuple):
@@ -61,10 +60,6 @@ class _Counter(Struct):
     raw: float = 0
     raw_at: float = -math.inf
     odd: _Sample | None = None
-
-    @property
-    def total(self) -> float:
-        return self.carried + (self.raw - self.base)
 
 
 class Totals:
@@ -92,7 +87,8 @@ class Totals:
     def update(self, readings: Iterable[Reading], now: float, interval: float) -> Values:
         """Of two readings of one gauge, the later wins."""
         values: Values = {}
-        self._unsteady.clear()
+        link_bytes, energy, counters, unsteady = m.LINK_BYTES, m.ENERGY, self._counters, self._unsteady
+        unsteady.clear()
         derivable, last, link_gains = [], self._last, []
         for reading in readings:
             value, series = reading.value, reading.series
@@ -103,20 +99,27 @@ class Totals:
                 report(metric.name, "the device gave an impossible value")
                 continue
             if metric.counter:
-                if metric.accumulated or reading.increment:
-                    value = self._count(series, value, reading.increment, now)
+                if reading.increment:
+                    value = self._count(series, value, True, now)
+                elif metric.accumulated:
+                    counter = counters.get(series)
+                    if counter is None or counter.odd or value < counter.raw or metric is energy:
+                        value = self._count(series, value, False, now)
+                    else:
+                        # The usual case, which a GPU's links bring dozens of times in a poll.
+                        if value > counter.raw:
+                            counter.raw, counter.raw_at = value, now
+                        value = counter.carried + (value - counter.base)
                 elif value < last.get(series, 0):
                     # If it has really restarted, the next reading is published.
                     continue
             values[series] = value
-            if metric not in _DERIVED_FROM and not metric.records_events:
-                continue
-            if metric is m.LINK_BYTES:
-                if (before := last.get(series)) is not None and series not in self._unsteady:
-                    link_gains.append(value - before)
-            elif metric.records_events:
+            if metric.records_events:
                 self._note_event(reading, value, now)
-            else:
+            elif metric is link_bytes:
+                if (before := last.get(series)) is not None and not (unsteady and series in unsteady):
+                    link_gains.append(value - before)
+            elif metric in _TWIN_OF:
                 derivable.append(series)
                 if series is _ENERGY and not reading.increment and not self._counters[series].odd:
                     values[_METER] = self._counters[series].raw
@@ -154,9 +157,7 @@ class Totals:
             counter.carried += value
         elif counter.odd or value < counter.raw or (value > counter.raw and series.metric is m.ENERGY):
             self._check_step(series, counter, value, now)
-        elif value > counter.raw:
-            counter.raw, counter.raw_at = value, now
-        return counter.total
+        return counter.carried + (counter.raw - counter.base)
 
     def _check_step(self, series: Series, counter: _Counter, value: float, now: float) -> None:
         is_energy, odd = series.metric is m.ENERGY, counter.odd
@@ -172,7 +173,8 @@ class Totals:
             # A small fall may be a correction and not a restart from zero, so it gains nothing.
             restarted = odd.value <= counter.raw / 2
             from_zero = restarted and _Sample(0, counter.raw_at).leads_to(value, now, fastest)
-            counter.carried, counter.base = counter.total, 0 if from_zero else odd.value
+            counter.carried += counter.raw - counter.base
+            counter.base = 0 if from_zero else odd.value
             counter.raw, counter.raw_at, counter.odd = value, now, None
             if is_energy and from_zero:
                 self.reset_at = odd.at

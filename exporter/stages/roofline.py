@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from itertools import islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -96,12 +97,12 @@ class _Device:
                 if name in smoothed.shares:
                     values[m.CEILING_USED.series(name, partition=partition)] = round(smoothed.shares[name], 4)
         # Power and clocks play no part in `idle`, so it stands until other evidence comes.
-        before, self._added = self._added, dict(list(values.items())[given:])
-        settled = self._added == before and self._silent_seconds is None and not any(shares.values())
         idle = all(
             history.kind == "idle" and history.shares.get("busy", 0) < IDLE
             for history in self._history.values()
         )
+        before, self._added = self._added, dict(islice(values.items(), given, None)) if idle else {}
+        settled = self._added == before and self._silent_seconds is None and not any(shares.values())
         self._idle_on = (evidence, layout) if settled and idle else None
         return values
 

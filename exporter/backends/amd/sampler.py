@@ -56,10 +56,12 @@ class Sampler:
         self._failures = 0
         self._failure = ""
         self._since = 0.0
+        self._readable = False
 
     def read(self, busy: float | None, memory_busy: float | None) -> Iterator[Reading]:
         """The blocks since the last poll. Starts or stops the sampling by how `busy` the card is now."""
-        yield from self._drain()
+        if self._samples or self._failures:
+            yield from self._drain()
         controller = blocks.memory_controller(self._generation)
         if controller in self._wanted and memory_busy is not None and 0 <= memory_busy <= 1:
             yield m.BLOCK_BUSY(memory_busy, controller)
@@ -68,7 +70,9 @@ class Sampler:
         # Each register read keeps the GPU out of its power saving for 100 ms.
         if not busy or busy < self._above:
             self.stop()
-            if not self._root.readable(self._path):
+            # Once it has been readable, a refusal shows when there is something to sample.
+            self._readable = self._readable or self._root.readable(self._path)
+            if not self._readable:
                 self._refused("cannot be opened")
         elif self._node is None:
             self._start()
@@ -95,8 +99,6 @@ class Sampler:
 
     def _drain(self) -> Iterator[Reading]:
         tried = len(self._samples) + self._failures
-        if not tried:
-            return
         now = time.monotonic()
         words = [
             (word, n) for sample, n in Counter(self._samples).items() if (word := _word(sample)) is not None
@@ -141,6 +143,7 @@ class Sampler:
         self.interval, self._since = 1 / self._rate, time.monotonic()
 
     def _refused(self, why: str) -> None:
+        self._readable = False
         report(self._root.path + self._path, f"perf blocks are not sampled, as the render node {why}", FIX)
 
 

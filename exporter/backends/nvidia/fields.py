@@ -91,29 +91,31 @@ class Fields:
 
     def __init__(self, gpu: calls.Calls, wanted: Mapping[FieldKey, Field]) -> None:
         self._gpu = gpu
-        self._wanted = wanted
+        self._wanted = [
+            (key, *field, LEAST_BELIEVED.get(field.series.metric, 0)) for key, field in wanted.items()
+        ]
         self._keys = tuple(wanted)
 
     def values(self) -> dict[Series, float]:
         values: dict[Series, float] = {}
         incomplete, unsupported = [], []
-        answers = zip(self._wanted.items(), ask(self._gpu, self._keys), strict=False)
-        for (key, (series, multiplier, divisor)), (result, kind, value) in answers:
-            if result in calls.UNSUPPORTED:
+        answers = zip(self._wanted, ask(self._gpu, self._keys), strict=False)
+        for (key, series, multiplier, divisor, least), (result, kind, value) in answers:
+            if not result and value >= least:
+                values[series] = values.get(series, 0) + (
+                    value * multiplier if divisor == 1 else value / divisor
+                )
+            elif result in calls.UNSUPPORTED:
                 unsupported.append(key)
             elif result:
                 calls.check(result)
                 incomplete.append(series)
-            elif value >= LEAST_BELIEVED.get(series.metric, 0):
-                values[series] = values.get(series, 0) + (
-                    value * multiplier if divisor == 1 else value / divisor
-                )
             elif series.metric is m.PCIE_BYTES and kind == nvml.NVML_VALUE_TYPE_UNSIGNED_INT:
                 # This one never will be, and each asking is a round trip to the GPU's firmware.
                 unsupported.append(key)
         if unsupported:
-            self._wanted = {key: field for key, field in self._wanted.items() if key not in unsupported}
-            self._keys = tuple(self._wanted)
+            self._wanted = [row for row in self._wanted if row[0] not in unsupported]
+            self._keys = tuple(row[0] for row in self._wanted)
         # A sum that lacks one part would look like a restarted counter.
         for series in incomplete:
             values.pop(series, None)

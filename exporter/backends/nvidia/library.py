@@ -19,6 +19,8 @@ FieldKey = tuple[int, int]
 # nvmlFieldValue_t: id, scope, two times, type, result and value. Unpacking it whole is several times
 # cheaper than the binding's attribute access.
 FIELD_VALUE = struct.Struct("=24xII8s")
+# The start of nvmlGpmMetric_t: id, result and value.
+GPM_METRIC = struct.Struct("=IId")
 # By nvmlValueType_t.
 VALUE_FORMATS = {kind: struct.Struct(f"={code}").unpack_from for kind, code in enumerate("dIQQqiH")}
 # NVML refreshes its samples every 100 ms, and asks for more than that between two.
@@ -155,8 +157,8 @@ class _Profiler:
         self._samples = [nvml.nvmlGpmSampleAlloc(), nvml.nvmlGpmSampleAlloc()]
         self._request = nvml.c_nvmlGpmMetricsGet_t()
         self._request.version, self._request.numMetrics = nvml.NVML_GPM_METRICS_GET_VERSION, len(ids)
-        self._results = dict(zip(ids, self._request.metrics, strict=False))
-        for metric_id, result in self._results.items():
+        self._results = self._request.metrics[: len(ids)]
+        for metric_id, result in zip(ids, self._results, strict=True):
             result.metricId = metric_id
         self._sampled_at: float | None = None
         self._figures: dict[int, float] = {}
@@ -177,9 +179,8 @@ class _Profiler:
             self._request.sample1, self._request.sample2 = older, newer
             nvml.nvmlGpmMetricsGet(self._request)
             # An idle engine can give NaN, which fails this comparison.
-            self._figures = {
-                n: r.value for n, r in self._results.items() if not r.nvmlReturn and r.value >= 0
-            }
+            results = map(GPM_METRIC.unpack_from, self._results)
+            self._figures = {n: value for n, failed, value in results if not failed and value >= 0}
         return self._figures
 
     def close(self) -> None:

@@ -118,15 +118,19 @@ class NvidiaReader:
         self._instances = Instances(ask, self.device.name)
 
     def read(self) -> Iterator[Reading]:
-        try:
-            yield from self._read()
-        finally:
-            if isinstance(self._handle, RecordingHandle) and isinstance(self._root, RecordingFiles):
-                self._handle.save(self._root, self.device.id)
+        if isinstance(self._handle, RecordingHandle) and isinstance(self._root, RecordingFiles):
+            return self._read_and_save(self._handle, self._root)
+        return self._read()
 
     def close(self) -> None:
         with suppress(nvml.NVMLError):
             self._handle.close()
+
+    def _read_and_save(self, handle: RecordingHandle, root: RecordingFiles) -> Iterator[Reading]:
+        try:
+            yield from self._read()
+        finally:
+            handle.save(root, self.device.id)
 
     def _read(self) -> Iterator[Reading]:
         pci.require_awake(self._files)
