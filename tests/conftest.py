@@ -133,10 +133,12 @@ def shim(tmp_path_factory):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Moves this process's monotonic clock, which reads as a machine that booted a day ago."""
-    real = time.monotonic
-    moved = SimpleNamespace(seconds=86400 - real())
-    monkeypatch.setattr(time, "monotonic", lambda: real() + moved.seconds)
+    """Moves this process's monotonic clock, which reads as a machine that booted a day ago.
+
+    By itself it runs at a twentieth of real time, so that a slow poll changes no figure.
+    """
+    real, began, moved = time.monotonic, time.monotonic(), SimpleNamespace(seconds=86400)
+    monkeypatch.setattr(time, "monotonic", lambda: (real() - began) / 20 + moved.seconds)
     return moved
 
 

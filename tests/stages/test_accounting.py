@@ -21,7 +21,7 @@ SUMMED = {"field83": None, "gpm": 0}
 
 
 def near(expected):
-    """The test's clock also has the real time that the polls take."""
+    """The test's clock also has a part of the real time that the polls take."""
     return pytest.approx(expected, rel=0.02, abs=1e-6)
 
 

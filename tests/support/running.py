@@ -50,9 +50,9 @@ def refusal(*arguments, **options):
 
 def eventually(probe, seconds=30):
     """The first true answer. The limit is a backstop for a failing test, not a measurement."""
-    end = time.monotonic() + seconds
+    end = time.perf_counter() + seconds
     while not (answer := probe()):
-        assert time.monotonic() < end, "the condition never came true"
+        assert time.perf_counter() < end, "the condition never came true"
         time.sleep(0.03)
     return answer
 

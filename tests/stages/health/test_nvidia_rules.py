@@ -202,7 +202,7 @@ def test_an_xid_outlasts_a_flood_of_harmless_ones_and_has_its_ways_to_end(gpus, 
         gpus.set(0, fault="lost")
         assert after(15) == {"xid_reset": "failed", "lost": "failed"}
         gpus.set(0, fault=None)
-        after.poll.until(lambda metrics: metrics("accel_device_up"))
+        after(10)
     assert after(5) == {}
 
 
