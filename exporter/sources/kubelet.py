@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ from exporter.config.schema import Settings
 from exporter.linux.files import Files
 from exporter.model.allocation import Claim
 from exporter.model.snapshot import Snapshot
-from exporter.sources.protocol import Result
+from exporter.sources.protocol import Result, Unavailable
 
 if TYPE_CHECKING:
     from exporter.util.rpc import Method
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 REQUEST_SHARE = 0.8
 # How often the devices on offer are asked for, and the share of the deadline that this may take.
 OFFER_SECONDS, OFFER_SHARE = 60, 0.15
+# A kubelet that has restarted answers before it has its pods from the API server. They are waited for this long.
+RELISTING_SECONDS = 120
 
 
 class KubeletSource:
@@ -29,6 +32,9 @@ class KubeletSource:
         self._methods: tuple[Method, Method] | None = None
         self._offered: tuple[Claim, ...] = ()
         self._offer_due = 0.0
+        # When the socket that last listed claims was made, and when a later one first listed none.
+        self._listed_by: int | None = None
+        self._empty_since: float | None = None
 
     def read(self, snapshot: Snapshot, settings: Settings) -> Result | None:
         socket = settings.workloads.kubelet_socket.lstrip("/")
@@ -44,7 +50,15 @@ class KubeletSource:
         )
         path, timeout = self._root.path + socket, settings.poll.timeout
         claims = api.list_claims(self._methods[0], path, REQUEST_SHARE * timeout)
+        self._check_has_its_pods(bool(claims), os.stat(path).st_mtime_ns)
         if time.monotonic() >= self._offer_due:
             self._offer_due = time.monotonic() + OFFER_SECONDS
             self._offered = api.list_offered(self._methods[1], path, OFFER_SHARE * timeout)
         return Result(claims=claims, offered=self._offered)
+
+    def _check_has_its_pods(self, has_claims: bool, socket_made: int) -> None:
+        if not has_claims and self._listed_by not in (None, socket_made):
+            self._empty_since = self._empty_since or time.monotonic()
+            if time.monotonic() - self._empty_since < RELISTING_SECONDS:
+                raise Unavailable("the kubelet has restarted, and lists no pod with a device yet")
+        self._listed_by, self._empty_since = socket_made if has_claims else None, None

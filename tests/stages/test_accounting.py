@@ -57,6 +57,25 @@ def test_the_random_digits_of_since_are_in_no_figure(root, gpus, stepper):
     assert {f"{sample.value:.1f}" for sample in found} == {sample.labels["since"][:12] for sample in found}
 
 
+@pytest.mark.parametrize(("comes_back", "held"), [(True, 130), (False, 50)])
+def test_a_restarted_kubelet_that_has_no_pods_yet_ends_no_account(gpus, kubelet, watch, comes_back, held):
+    gpus.add(**SUMMED)
+    pods = kubelet.pods = [pod("train", GPU0)]
+    after = watch()
+    after(50)
+    kubelet.close()
+    kubelet.pods = []
+    kubelet.start()
+    after(40)
+    assert "has restarted" in after.poll.problems()
+    kubelet.pods = pods if comes_back else []
+    after(45 if comes_back else 90)
+    metrics = after.poll()
+    assert (metrics(HELD), metrics(SHARE), after.poll.problems()) == (near(held), comes_back, "")
+    # What is not known to be held is stated.
+    assert bool(metrics.find(UNBILLED, cause="unknown_holder")) != comes_back
+
+
 def test_a_partition_is_weighted_by_its_size(root, gpus, kubelet, watch):
     slices = nvml.mig(0, 7, "1g.10gb", 14, uuid="MIG-small") | nvml.mig(1, 2, "3g.40gb", 42, uuid="MIG-large")
     gpus.add(**SUMMED | slices, name="NVIDIA A100-SXM4-80GB", power=300_000)
