@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from exporter.linux.files import Files
 from exporter.model import catalogue as m
-from exporter.model.metric import Metric, Reading, Series, scaled
+from exporter.model.metric import Metric, Reading, Series, Values, known, scaled
 
 __all__ = ["Sensors"]
 
@@ -43,6 +43,8 @@ class Sensors:
         self._names = names
         self._inputs: list[tuple[Series, Files, str, int]] = []
         self._limits: list[Reading] = []
+        # The same, by series. They are known after the first `read`.
+        self.limits: Values = {}
         self._silent = 0
         self._rescan_at = 0.0
 
@@ -50,6 +52,7 @@ class Sensors:
         now = time.monotonic()
         if now >= self._rescan_at or not self._inputs:
             self._scan()
+            self.limits = known(*self._limits)
             self._rescan_at = now + RESCAN_SECONDS
         readings = []
         for series, folder, file, divisor in self._inputs:

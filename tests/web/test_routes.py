@@ -2,9 +2,9 @@ import gzip
 import itertools
 import threading
 import time
-import zlib
 
 import pytest
+from isal import isal_zlib
 from msgspec.structs import replace
 from prometheus_client.openmetrics import parser as openmetrics
 
@@ -88,7 +88,7 @@ def test_own_counters_never_fall_when_a_scrape_meets_a_poll_that_is_being_encode
     def scrape():
         served.append(Metrics(publisher.metrics(form).decode())("process_cpu_seconds_total"))
 
-    scraper, pack = threading.Thread(target=scrape), zlib.compressobj
+    scraper, pack = threading.Thread(target=scrape), isal_zlib.compress
 
     def pack_while_scraped(*arguments, **options):
         scraper.start()
@@ -105,7 +105,7 @@ def test_own_counters_never_fall_when_a_scrape_meets_a_poll_that_is_being_encode
         publisher.metrics(form._replace(gzipped=True))
         publisher.publish(snapshot)
         patch.setattr(time, "monotonic", lambda: began + 118)
-        patch.setattr(zlib, "compressobj", pack_while_scraped)
+        patch.setattr(isal_zlib, "compress", pack_while_scraped)
         publisher.publish(snapshot)
         scraper.join()
         scrape()

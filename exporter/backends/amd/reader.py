@@ -6,6 +6,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterator
+from operator import attrgetter
 
 from exporter.backends.amd import families as amd
 from exporter.backends.amd import kfd
@@ -16,7 +17,7 @@ from exporter.linux.files import Files, parse_count
 from exporter.model import catalogue as m
 from exporter.model import slow_readings
 from exporter.model.device import Device, DeviceError, Resting
-from exporter.model.metric import Reading, known, whole_sum
+from exporter.model.metric import Reading, whole_sum
 from exporter.model.slow_readings import SlowReadings
 
 SENSORS = {
@@ -39,6 +40,7 @@ EXTRA_TEXTS = {
 }
 MEMORY = [metric.series() for metric in (m.MEMORY_USED, amd.GTT_USED, m.MEMORY_TOTAL, amd.GTT_TOTAL)]
 UTILIZATION, MEMORY_BUSY = m.UTILIZATION.series(), m.MEMORY_BUSY.series()
+_SERIES = attrgetter("series")
 CHIP = m.TEMPERATURE.series("chip")
 HOTSPOT_LIMIT = m.TEMPERATURE_LIMIT.series("hotspot")
 ECC_TYPES = {"ce": "corrected", "ue": "uncorrected", "de": "deferred"}
@@ -94,16 +96,15 @@ class AmdReader:
         self._respect_sleep()
         busy = self._files.percent("gpu_busy_percent")
         sensors = self._sensors.read()
-        values = known(*sensors)
         # Of two readings the later wins, and the firmware's table is less reliable than hwmon.
-        table = self._table.read(values.get(HOTSPOT_LIMIT))
+        table = self._table.read(self._sensors.limits.get(HOTSPOT_LIMIT))
         readings = [Reading(UTILIZATION, busy), *table, *self._memory()]
         if link := self._table.link:
             # Without the card's bridges in sight, sysfs has only the limits of the link inside the card.
             readings += self._link.readings(*link, slot_is_hidden=not self._link.slot_is_known)
         else:
             readings += self._link.read()
-        if CHIP not in values:
+        if CHIP not in map(_SERIES, sensors):
             readings += _hotspot_as_chip([*table, *sensors])
         memory_busy = self._files.percent("mem_busy_percent")
         readings += *sensors, Reading(MEMORY_BUSY, memory_busy), *self._extras
@@ -147,10 +148,14 @@ class AmdReader:
     def _plan_rest(self) -> None:
         """Each read restarts the autosuspend timer, so steady polling would keep an idle card awake."""
         now = time.monotonic()
-        if now >= self._awake_until and self._files.text("power/control") == "auto":
-            delay = parse_count(self._files.text("power/autosuspend_delay_ms"))
-            if delay is not None and self._sampler.interval is None:
-                self._rest_until = now + delay / 1000 + REST_MARGIN_SECONDS
+        if now < self._awake_until:
+            return
+        if self._files.text("power/control") != "auto":
+            self._awake_until = now + slow_readings.SECONDS
+            return
+        delay = parse_count(self._files.text("power/autosuspend_delay_ms"))
+        if delay is not None and self._sampler.interval is None:
+            self._rest_until = now + delay / 1000 + REST_MARGIN_SECONDS
 
     def _replays(self) -> Iterator[Reading]:
         if not self._table.has_replays:
