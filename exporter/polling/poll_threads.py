@@ -77,7 +77,8 @@ class PollThreads:
             # A reload or a fresh look has ended the sleep early.
             if self._looks_at > work.stalls_at + STALL_SECONDS / 2:
                 self._look_now.set()
-        scheduler.work()
+        # Whatever happens, exactly one thread must go on as the leader.
+        attempt(scheduler.work)
         with self._lock:
             leads = self._own_work is work
             if leads:

@@ -128,6 +128,7 @@ def test_a_fleet_has_the_sick_first_and_a_silent_node_delays_no_other(
     nodes = [line[1:].split()[0] for line in lines if line[1:].startswith("127.")]
     assert ({*nodes[:2]}, nodes[2:]) == ({demo, closed}, [silent, well])
     assert "Test Radeon" not in "".join(lines)
+    assert ["simulated" in line_of(host, lines) for host in (demo, well)] == [True, False]
     tree.hwmon(card, temp1_input=77_000)
     top.until(lambda lines: "77C" in line_of(well, lines) and "asking" in line_of(silent, lines))
     exporter.close()

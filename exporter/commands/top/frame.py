@@ -152,4 +152,5 @@ def _counts(row: Row) -> Line:
             f", {sum(port.level not in ('failed', 'degraded') for port in ports)} of {len(ports)} ports well"
         )
     simulated = row.host.node and row.host.node.simulated
-    return [("", f"{count} (simulated)" if simulated else count)]
+    # A narrow screen cuts the end of the line.
+    return [("", f"simulated: {count}" if simulated else count)]
