@@ -21,13 +21,15 @@ REQUEST_SHARE = 0.8
 OFFER_SECONDS, OFFER_SHARE = 60, 0.15
 # A kubelet that has restarted answers before it has its pods from the API server. They are waited for this long.
 RELISTING_SECONDS = 120
+# The first read loads gRPC and protobuf. On a busy machine or a slow disk that takes seconds, and is not the kubelet's doing.
+LOADING_SECONDS = 20
 
 
 class KubeletSource:
     name = "kubelet"
-    least_timeout = 0.0
 
     def __init__(self, root: Files) -> None:
+        self.least_timeout: float = LOADING_SECONDS
         self._root = root
         self._methods: tuple[Method, Method] | None = None
         self._offered: tuple[Claim, ...] = ()
@@ -40,6 +42,7 @@ class KubeletSource:
         socket = settings.workloads.kubelet_socket.lstrip("/")
         if not (snapshot.devices and self._root.inode(socket.rpartition("/")[0])):
             return None
+        self.least_timeout = 0 if self._methods else LOADING_SECONDS
         # gRPC and protobuf cost several MiB, which a machine without a kubelet is spared.
         from exporter.sources import podresources as api
         from exporter.util.rpc import Method

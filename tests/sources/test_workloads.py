@@ -13,6 +13,7 @@ from exporter.linux.files import Files
 from exporter.sources.open_files import OpenFiles
 from tests.support import nvml
 from tests.support.kubelet import pod
+from tests.support.running import run
 from tests.support.trees import A, B, C, amd_card, kfd_partitions, remove_from_bus, run_in
 
 ALLOCATION, MEMORY, BUSY = (
@@ -406,3 +407,11 @@ def test_an_init_container_that_has_the_device_is_its_holder(root, gpus, kubelet
     )
     kubelet.pods = [pod("trainer", gpus.addresses[0])]
     assert stepper()().by("container", ALLOCATION, pod="trainer") == {"prepare": 1}
+
+
+def test_libraries_that_are_slow_to_load_do_not_make_the_kubelet_hung(root, tmp_path, kubelet):
+    amd_card(root)
+    slow = "import sys, time\nsys.addaudithook(lambda event, what: event == 'import' and what[0] == 'grpclib' and time.sleep(3))"
+    tree.write(tmp_path, {"site/sitecustomize.py": slow})
+    done = run("doctor", "--path.rootfs", root, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
+    assert "kubelet: ok" in done.stdout

@@ -22,7 +22,7 @@ class Cluster:
         environment = {**os.environ, "KUBECONFIG": str(self.folder / "kubeconfig"), "HOME": str(self.folder)}
         command = [needs.program(name), *map(str, arguments)]
         done = subprocess.run(command, input=stdin, env=environment, capture_output=True, text=True)
-        assert not (check and done.returncode), done.stderr
+        assert not (check and done.returncode), done.stdout + done.stderr
         return done
 
     def component(self, name, *flags):
