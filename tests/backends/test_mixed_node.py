@@ -49,7 +49,11 @@ def test_each_is_scraped_by_prometheus_and_shown_by_the_dashboards(
         'accel_workload_allocated_seconds_total{pod="train"} > 0',
     ):
         eventually(lambda expression=expression: vendors(expression) == VENDORS)
-    assert server.query("ALERTS") == []
+    # Over ten minutes, a few busy seconds read as idle. That alert is then pending, and would fire only after an hour.
+    assert (
+        server.query('ALERTS unless ALERTS{alertname="AcceleratorAllocatedButIdle",alertstate="pending"}')
+        == []
+    )
     for name, least in (("fleet", 8), ("device", 8), ("workloads", 3)):
         board = json.loads((needs.PROJECT / f"deploy/grafana/dashboards/{name}.json").read_text())
         everything = {variable["name"]: ".*" for variable in board["templating"]["list"]}
