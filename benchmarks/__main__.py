@@ -20,7 +20,7 @@ from benchmarks.ledger import collect, ledger, writes
 from benchmarks.report import bills, report
 from benchmarks.soak import soak
 from exporter.demo import tree
-from tests.support import needs, nvml, trees
+from tests.support import needs, nvml, packages, trees
 from tests.support.kubelet import Kubelet, pod
 from tests.support.running import Daemon, Process, eventually, free_port, get
 
@@ -28,21 +28,23 @@ from tests.support.running import Daemon, Process, eventually, free_port, get
 SETTLING_POLLS = 14
 
 
+# An H100 that trains: what it measures differs from one poll to the next.
+WORKING = {
+    **{"utilization": "94 ~6", "memory_utilization": "28 ~6", "temperature": "58 ~6", "field82": "51 ~6"},
+    **{"power": "590000 ~60000", "clock0": "1890 ~90", "clock1": "1890 ~90"},
+    **{f"gpm{number}": f"{lowest} ~6" for number, lowest in {1: 94, 2: 90, 3: 38, 5: 75, 10: 30, 20: 97, 21: 297}.items()},
+}
 LINKS = {"busy NVLinks": {}, "quiet NVLinks": {"field138": 1000, "field139": 2000}}
 
 
 @cache
 def installed():
-    """As users get it, on the system's Python. Beside the tests' packages, structlog would load rich, which takes 3 MiB."""
+    """The tarball's command, built from the working tree."""
     if command := environ.get("BENCHMARK_COMMAND"):
         return command
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder)
-    python = environ.get("PYTHON") or shutil.which("python3", path="/usr/bin") or sys.executable
-    subprocess.run([python, "-m", "venv", folder], check=True)
-    pip = folder / "bin/pip", "install", "--quiet", "--requirement", "requirements.lock", "."
-    subprocess.run(pip, check=True, capture_output=True, cwd=needs.PROJECT)
-    return folder / "bin/accel-exporter"
+    return packages.unpacked(packages.build(folder, "--format=tar", f"--arch={packages.OWN}"), folder) / "bin/accel-exporter"
 
 
 class Bench(ExitStack):
@@ -97,12 +99,25 @@ class Bench(ExitStack):
                 )
         return root
 
-    def h100s(self, count=8, tally=None, **keys):
+    def h100s(self, count=8, tally=None, jobs=False, **keys):
+        """With `jobs`, each has a process of a Slurm job of its own."""
         scenario = nvml.Scenario(self.memory(), nvml.build(self.folder()))
         scenario.set(tally=tally)
-        for _ in range(count):
+        for gpu in range(count):
             scenario.add(**nvml.NVLINK | {"field91": 18, "sleeping_call": 1} | keys)
+            if jobs:
+                scenario.set(gpu, process0=f"{self.job(scenario.root, gpu)} {39000 * nvml.MIB} 95")
         return scenario.root, {**environ, **scenario.environment}
+
+    def job(self, root, gpu):
+        """Returns its process, which is real but for its cgroup."""
+        pid = self.enter_context(closing(Process(["sleep", "3600"], self.folder() / "log"))).ps.pid
+        trees.job_record(root, gpu + 1, str(gpu), start=time.time(), name="train")
+        tree.write(root, {f"proc/{pid}/cgroup": f"0::/system.slice/slurmstepd.scope/job_{gpu + 1}/step_0/user/task_0"})
+        for entry in Path(f"/proc/{pid}").iterdir():
+            if entry.name != "cgroup":
+                (root / f"proc/{pid}" / entry.name).symlink_to(entry)
+        return pid
 
 
 def row(what, value, unit, target=None, peer=None):
@@ -145,17 +160,16 @@ def node_exporter(bench):
     """Eight RX 6900 XTs, beside node_exporter's drm and hwmon collectors."""
     root = bench.radeons()
     peer = node_exporter_on(bench, root)
-    against(bench, root, *peer, 1 / 34, {3: 1.0, 1: 0.42})
     print("  with heat, power and clocks that change at every poll")
     with closing(Process([sys.executable, "-m", "benchmarks.changing", root], bench.folder() / "log")):
-        against(bench, root, *peer, None, {3: None, 1: None})
+        against(bench, root, *peer, 1 / 34, {3: 1.0, 1: None})
 
 
 def nvitop(bench):
-    """Eight H100s with 18 NVLinks each on the NVML stand-in, beside nvitop-exporter."""
-    for name, keys in LINKS.items():
-        print(f"  {name}")
-        (root, environment), port = bench.h100s(**keys), free_port()
+    """Eight working H100s with 18 busy NVLinks each on the NVML stand-in, beside nvitop-exporter."""
+    for jobs in (False, True):
+        print("  each held by a Slurm job, whose records are written" if jobs else "  without a process")
+        (root, environment), port = bench.h100s(jobs=jobs, **WORKING), free_port()
         with closing(bench.peer(nvml.nvitop_command(port, 0.25), port, env=environment)) as peer:
             against(bench, root, peer, port, None, {1: 0.4}, env=environment)
 
@@ -395,7 +409,7 @@ def library(bench):
     first, again = map(
         float, output([sys.executable, "-c", NVITOP_PROGRAM], stderr=subprocess.DEVNULL).split()
     )
-    figures = json.loads(output([Path(installed()).with_name("python"), "-c", LIBRARY_PROGRAM]))
+    figures = json.loads(output([Path(installed()).parents[1] / "python/bin/python3", "-c", LIBRARY_PROGRAM]))
     for name, taken in figures.items():
         row(name, taken, "ms", peer=first if name.endswith("alone") else again)
 

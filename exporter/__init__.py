@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from exporter.roofline.model import Cost, Roofline
     from exporter.sources.work.meter import MeasuredWork
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Backend",

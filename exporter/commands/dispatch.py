@@ -93,9 +93,9 @@ def run() -> int:
         extra = EXTRAS.get((error.name or "").partition(".")[0])
         if extra is None:
             raise
-        return _complain(
-            f"this command needs the {extra} extra; in the project's folder: pip install '.[{extra}]'"
-        )
+        packages = " ".join(package for package, needed_by in EXTRAS.items() if needed_by == extra)
+        install = f"{sys.executable} -I -m pip install {packages}"
+        return _complain(f"this command needs the {extra} extra; to add it, run: {install}")
     except MemoryError:
         return _complain("out of memory", 1)
     except BrokenPipeError:

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import errno
-import os
 import queue
 import signal
 import socket
 import struct
 import subprocess
-import sys
 import threading
 from contextlib import suppress
 from typing import IO
 
 from exporter.isolation import wire
 from exporter.linux.recording import Seen
-from exporter.util import logs
+from exporter.util import logs, python
 from exporter.util.threads import start_thread
 from exporter.util.timing import CHECK_SECONDS, Stopwatch
 
-# With -c and the parent's own search path, nothing is imported from the current folder.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from exporter.isolation.child import main; main()"
 LONGEST_OUTPUT_LINE = 2000
 
 
@@ -61,7 +57,7 @@ class Child:
         # The kernel kills the child when the thread that started it ends, so this one stays until it is gone.
         try:
             process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
+                python.command("exporter.isolation.child", str(theirs.fileno())),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

@@ -12,7 +12,6 @@ import os
 import select
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,10 +20,9 @@ import msgspec
 
 from exporter.config.flags import variable
 from exporter.library.messages import Reply, Request, Start
+from exporter.util import python
 from exporter.util.errors import UserError
 
-# With -c and the program's own search path, the helper imports the same installation.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from exporter.library.server import main; main()"
 # How long a helper may take to end its own children and exit, before it is killed.
 CLOSING_SECONDS = 3
 
@@ -39,7 +37,7 @@ class Helper:
         level = start.flags.get("log.level") or os.environ.get(variable("log.level"), "")
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, *map(os.path.abspath, sys.path)],
+                python.command("exporter.library.server"),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=None if level.lower() == "debug" else subprocess.DEVNULL,

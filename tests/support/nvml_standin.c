@@ -1,7 +1,8 @@
 /* A stand-in for libnvidia-ml.so.1, compiled against NVIDIA's nvml.h.
  *
  * NVML_SCENARIO names a file of key=value lines, read again whenever it is replaced. A key that is not
- * there is NOT_SUPPORTED. A value is text, a number, "START +PER_SECOND" for a counter, or "!CODE".
+ * there is NOT_SUPPORTED. A value is text, a number, "START +PER_SECOND" for a counter,
+ * "LOWEST ~SPAN" for a sensor that changes five times a second, or "!CODE".
  * "field161" answers for every scope, unless there is a "field161/2".
  * A key that ends in "fault" is hang, hang-all (holding the library's lock), crash, lost or "!CODE".
  * "tally" names a file that gains a "c" for each call and an "f" for each field.
@@ -119,7 +120,8 @@ static nvmlReturn_t number(nvmlDevice_t d, const char *name, double *out) {
     char *rest;
     TRY(lookup(d, name, &value));
     *out = strtod(value, &rest);
-    if (*rest) *out += strtod(rest, NULL) * (now() - atof(find("epoch")));
+    if (!strncmp(rest, " ~", 2)) *out += atof(rest + 2) * ((long)(5 * now()) % 7) / 6;
+    else if (*rest) *out += strtod(rest, NULL) * (now() - atof(find("epoch")));
     return NVML_SUCCESS;
 }
 
