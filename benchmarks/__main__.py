@@ -30,9 +30,17 @@ SETTLING_POLLS = 14
 
 # An H100 that trains: what it measures differs from one poll to the next.
 WORKING = {
-    **{"utilization": "94 ~6", "memory_utilization": "28 ~6", "temperature": "58 ~6", "field82": "51 ~6"},
-    **{"power": "590000 ~60000", "clock0": "1890 ~90", "clock1": "1890 ~90"},
-    **{f"gpm{number}": f"{lowest} ~6" for number, lowest in {1: 94, 2: 90, 3: 38, 5: 75, 10: 30, 20: 97, 21: 297}.items()},
+    "utilization": "94 ~6",
+    "memory_utilization": "28 ~6",
+    "temperature": "58 ~6",
+    "field82": "51 ~6",
+    "power": "590000 ~60000",
+    "clock0": "1890 ~90",
+    "clock1": "1890 ~90",
+    **{
+        f"gpm{number}": f"{lowest} ~6"
+        for number, lowest in {1: 94, 2: 90, 3: 38, 5: 75, 10: 30, 20: 97, 21: 297}.items()
+    },
 }
 LINKS = {"busy NVLinks": {}, "quiet NVLinks": {"field138": 1000, "field139": 2000}}
 
@@ -44,7 +52,10 @@ def installed():
         return command
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder)
-    return packages.unpacked(packages.build(folder, "--format=tar", f"--arch={packages.OWN}"), folder) / "bin/accel-exporter"
+    return (
+        packages.unpacked(packages.build(folder, "--format=tar", f"--arch={packages.OWN}"), folder)
+        / "bin/accel-exporter"
+    )
 
 
 class Bench(ExitStack):
@@ -113,7 +124,10 @@ class Bench(ExitStack):
         """Returns its process, which is real but for its cgroup."""
         pid = self.enter_context(closing(Process(["sleep", "3600"], self.folder() / "log"))).ps.pid
         trees.job_record(root, gpu + 1, str(gpu), start=time.time(), name="train")
-        tree.write(root, {f"proc/{pid}/cgroup": f"0::/system.slice/slurmstepd.scope/job_{gpu + 1}/step_0/user/task_0"})
+        tree.write(
+            root,
+            {f"proc/{pid}/cgroup": f"0::/system.slice/slurmstepd.scope/job_{gpu + 1}/step_0/user/task_0"},
+        )
         for entry in Path(f"/proc/{pid}").iterdir():
             if entry.name != "cgroup":
                 (root / f"proc/{pid}" / entry.name).symlink_to(entry)

@@ -1,4 +1,4 @@
-# The demo with Prometheus and Grafana: docker compose -f deploy/compose/compose.yaml up
+# The demo with Prometheus and Grafana: scripts/package --format tar && docker compose -f deploy/compose/compose.yaml up
 # Grafana is at http://localhost:3000, without a login; every port is on loopback only.
 name: accel-exporter-demo
 services:

@@ -22,7 +22,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   initContainers:
     - name: accel-exporter
-      image: accel-exporter:0.3.0
+      image: accel-exporter:0.4.0
       restartPolicy: Always
       env:
         - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}

@@ -96,7 +96,9 @@ def _drop_absent_files(record: Path) -> None:
 
 
 def _add_licences(runtime: Runtime, folder: Path) -> None:
-    lines = ["These are conda-forge's builds. Their sources are named in its recipes: https://github.com/conda-forge\n"]
+    lines = [
+        "These are conda-forge's builds. Their sources are named in its recipes: https://github.com/conda-forge\n"
+    ]
     for package in sorted(runtime.used, key=lambda package: package.name):
         lines.append(f"{package.name}: {json.loads((package / 'info/index.json').read_text())['license']}")
         for given in package.glob("*/licenses"):

@@ -15,7 +15,15 @@ SITE_PACKAGES = f"{STANDARD_LIBRARY}/site-packages"
 EXECUTABLE = f"bin/python{inputs.PYTHON}"
 UNUSED = (
     *("config-*", "ensurepip", "idlelib", "pydoc_data", "test", "venv", "__phello__", "**/__pycache__"),
-    *("curses", "tkinter", "turtle*", "_sysconfigdata_*conda*", "*.orig", "site-packages/*"),
+    *(
+        "ctypes/macholib",
+        "curses",
+        "tkinter",
+        "turtle*",
+        "_sysconfigdata_*conda*",
+        "*.orig",
+        "site-packages/*",
+    ),
     *(
         f"lib-dynload/{name}*"
         for name in ("_curses", "_tkinter", "readline", "_test", "_ctypes_test", "xx", "_xx")
@@ -44,7 +52,8 @@ class Runtime:
         remove(folder / STANDARD_LIBRARY, UNUSED)
         (folder / "bin").mkdir()
         shutil.copy(python / EXECUTABLE, folder / EXECUTABLE)
-        (folder / "bin/python3").symlink_to(Path(EXECUTABLE).name)
+        for name in ("python", "python3"):
+            (folder / "bin" / name).symlink_to(Path(EXECUTABLE).name)
         (pip,) = (python / STANDARD_LIBRARY).glob("ensurepip/_bundled/pip-*.whl")
         with zipfile.ZipFile(pip) as wheel:
             wheel.extractall(folder / SITE_PACKAGES)

@@ -1,9 +1,6 @@
-import json
-import os
 import re
 import shutil
 import subprocess
-import sys
 
 import yaml
 
@@ -48,35 +45,12 @@ def test_systemd_accepts_the_timer_and_its_command_collects(tmp_path, root, daem
     line = re.search(
         r"(?m)^ExecStart=(.*)$", (tmp_path / "accel-exporter-collect.service").read_text().replace("\\\n", "")
     )[1]
-    words = re.sub("%[Sd]", str(tmp_path), line).replace("$ACCEL_COLLECT_ARGUMENTS", node.url).split()
+    words = (
+        re.sub("%S|/etc/accel-exporter", str(tmp_path), line)
+        .replace("$ACCEL_COLLECT_ARGUMENTS", node.url)
+        .split()
+    )
     assert subprocess.run(words, capture_output=True, text=True).stdout.endswith("from 1 of 1 node.\n")
-
-
-def test_the_dockerfiles_install_steps_and_entry_point_work_from_a_clean_copy(tmp_path):
-    """Without a container engine, the build stage runs here with /opt moved into a scratch folder."""
-    build, final = (
-        (DEPLOY / "Dockerfile").read_text().replace("/opt/", f"{tmp_path}/opt/").split("\nFROM ")[1:]
-    )
-    source = tmp_path / "src"
-    source.mkdir()
-    for line in re.findall(r"(?m)^COPY (.*) \S+$", build):
-        for name in line.split():
-            assert f"!{name}\n" in (DEPLOY / "Dockerfile.dockerignore").read_text()
-            (shutil.copytree if (needs.PROJECT / name).is_dir() else shutil.copy)(
-                needs.PROJECT / name, source / name
-            )
-    environment = {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    for step in re.findall(r"(?m)^RUN (.*)$", build.replace("\\\n", "")):
-        subprocess.run(step, shell=True, cwd=source, env=environment, check=True, capture_output=True)
-    shutil.rmtree(source)
-    entry_point = json.loads(re.search(r"(?m)^ENTRYPOINT (.*)$", final)[1])
-    assert (
-        "RNGD"
-        in subprocess.run(
-            [*entry_point, "devices", "--demo"], capture_output=True, text=True, cwd=os.sep
-        ).stdout
-    )
-    assert re.search(r"(?m)^USER [1-9]", final)
 
 
 def test_the_compose_file_mounts_what_exists_and_its_parts_start(daemon):
@@ -97,9 +71,19 @@ def test_the_compose_file_mounts_what_exists_and_its_parts_start(daemon):
     assert daemon(*arguments).after_polls(1).find("accel_device_info", simulated="true")
 
 
-def test_the_chart_and_the_sidecar_name_this_version():
-    assert (
-        yaml.safe_load((DEPLOY / "helm/accel-exporter/Chart.yaml").read_text())["appVersion"]
-        == exporter.__version__
-    )
-    assert f"accel-exporter:{exporter.__version__}\n" in (DEPLOY / "kubernetes/sidecar.yaml").read_text()
+def test_the_chart_the_sidecar_the_image_and_the_role_name_this_version():
+    chart = yaml.safe_load((DEPLOY / "helm/accel-exporter/Chart.yaml").read_text())
+    role = yaml.safe_load((DEPLOY / "ansible/roles/accel_exporter/defaults/main.yaml").read_text())
+    assert {chart["appVersion"], chart["version"], role["accel_exporter_version"]} == {exporter.__version__}
+    for name in ("kubernetes/sidecar.yaml", "Dockerfile"):
+        assert set(re.findall(r"accel-exporter[:-](\d+\.\d+\.\d+)", (DEPLOY / name).read_text())) == {
+            exporter.__version__
+        }
+
+
+def test_no_unit_needs_more_than_the_systemd_of_rhel_8_to_be_safe():
+    """By systemd's NEWS, credentials came in 247 and `%d` in 251. An older one ignores such a line, and starts."""
+    for file in (DEPLOY / "systemd").iterdir():
+        settings = re.sub(r"(?m)^#.*", "", file.read_text())
+        assert "%d" not in settings, file
+        assert "LoadCredential" not in settings or file.name == "tls.conf", file

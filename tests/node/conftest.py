@@ -55,12 +55,11 @@ def node():
 
 @pytest.fixture
 def unit(node):
-    """The unit, installed as the manual says and not yet started. Gives the way to its port."""
-    node("cp /srv/deploy/systemd/accel-exporter.service /etc/systemd/system/; systemctl daemon-reload")
+    """The unit, installed by the deb and not yet started. Gives the way to its port."""
     yield node.reach("127.0.0.1")
     print(node("journalctl -u accel-exporter -n 30 -o cat"))
     node(
-        "systemctl disable --now accel-exporter; rm -rf /etc/systemd/system/accel-exporter.service* /etc/accel-exporter"
+        "systemctl disable --now accel-exporter || true; rm -rf /etc/systemd/system/accel-exporter.service* /etc/accel-exporter"
         " /etc/default/accel-exporter /var/lib/{,private/}accel-exporter; systemctl daemon-reload; systemctl reset-failed"
     )
 
@@ -75,7 +74,9 @@ def configure(node, config, *drop_ins):
     node.write("/etc/accel-exporter/config.yaml", config)
     node.write("/etc/default/accel-exporter", "ACCEL_EXPORTER_CONFIG_FILE=/etc/accel-exporter/config.yaml")
     for name in drop_ins:
-        node(f"install -D -m 644 -t /etc/systemd/system/accel-exporter.service.d /srv/deploy/systemd/{name}")
+        node(
+            f"install -D -m 644 -t /etc/systemd/system/accel-exporter.service.d /usr/share/accel-exporter/deploy/systemd/{name}"
+        )
     node("systemctl daemon-reload")
 
 

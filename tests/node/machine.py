@@ -52,10 +52,16 @@ class Node:
         self._ssh += *(f"-o{option}" for option in options), "root@127.0.0.1"
 
     def __call__(self, command, *, stdin=None, check=True):
-        words = [*self._ssh, f"PATH=$PATH:/opt/accel-exporter/bin; exec 2>&1; set -e; {command}"]
+        words = [*self._ssh, f"exec 2>&1; set -e; {command}"]
         done = subprocess.run(words, input=stdin or "", capture_output=True, text=True, timeout=2 * PATIENCE)
         assert not (check and done.returncode), (command, done.stdout, done.stderr)
         return done.stdout.strip()
+
+    @property
+    def ansible_host(self):
+        """The words of an inventory's line by which Ansible uses the connection that is open."""
+        options = f"-F none -o ControlPath={RUNNING / 'ssh'}"
+        return f"ansible_host=127.0.0.1 ansible_port={self._ports['ssh']} ansible_user=root ansible_ssh_args='{options}'"
 
     def write(self, path, text, mode=644):
         self(f"install -D -m {mode} /dev/stdin {shlex.quote(path)}", stdin=text)

@@ -95,20 +95,21 @@ def test_an_unplugged_card_is_lost_then_missing_and_can_be_cleared(node, unit):
 
 
 def test_the_timer_collects_a_jobs_hours_into_a_ledger_that_root_reports_from(node, unit):
-    node.write("/etc/accel-exporter/usage-token", "secret", 600)
+    node.write("/etc/accel-exporter/usage-token", "secret", 640)
+    node("chgrp accel-secrets /etc/accel-exporter/usage-token")
     configure(node, "{}", "usage.conf")
     record = f"printf 'account=physics\\nvisible={A}\\nstart=%s\\n' $(date +%s) > /run/accel-exporter/jobs/7"
     node(f"mkdir -p /run/accel-exporter/jobs; {record}; systemctl start accel-exporter")
     try:
         scraped(unit, lambda metrics: metrics.find("accel_workload_energy_joules_total", slurm_job="7"))
         patiently(lambda: "physics" in node("accel-exporter report", check=False))
-        node("cp /srv/deploy/systemd/accel-exporter-collect.* /etc/systemd/system/; systemctl daemon-reload")
         node("systemctl enable --now accel-exporter-collect.timer; systemctl start accel-exporter-collect")
         assert "physics" in node(
             "accel-exporter report --ledger /var/lib/accel-exporter-ledger/ledger.db --by account"
         )
     finally:
         node(
-            "systemctl disable --now accel-exporter-collect.timer; rm -rf /run/accel-exporter/jobs",
+            "systemctl disable --now accel-exporter-collect.timer;"
+            " rm -rf /run/accel-exporter /var/lib/{,private/}accel-exporter-ledger",
             check=False,
         )

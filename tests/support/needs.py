@@ -73,8 +73,8 @@ def drm_header(name):
     return path(CACHE / "linux/include/uapi/drm" / name, f"the kernel's {name}; .ci/install unpacks it")
 
 
-def compile_c(source, output, *flags):
-    subprocess.run([program("cc"), "-O2", "-Wall", "-o", output, source, *flags], check=True)
+def compile_c(source, output, *flags, compiler="cc"):
+    subprocess.run([program(compiler), "-O2", "-Wall", "-o", output, source, *flags], check=True)
     return output
 
 

@@ -57,13 +57,13 @@ NVLINK = {
 }
 
 
-def build(folder, *flags):
+def build(folder, *flags, compiler="cc"):
     header = next(Path(sysconfig.get_path("purelib")).glob("nvidia/**/nvml.h"), None) or needs.missing(
         "nvml.h"
     )
     source = needs.PROJECT / "tests/support/nvml_standin.c"
     options = "-shared", "-fPIC", "-Wno-deprecated-declarations", f"-I{header.parent}"
-    needs.compile_c(source, folder / "libnvidia-ml.so.1", *options, *flags)
+    needs.compile_c(source, folder / "libnvidia-ml.so.1", *options, *flags, compiler=compiler)
     return folder
 
 

@@ -11,7 +11,9 @@ OWN = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine())
 def build(folder, *flags):
     for name in ("micromamba", "eu-strip"):
         needs.program(name)
-    done = subprocess.run([needs.PROJECT / "scripts/package", "--output", folder, *flags], capture_output=True, text=True)
+    done = subprocess.run(
+        [needs.PROJECT / "scripts/package", "--output", folder, *flags], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return folder
 
