@@ -26,6 +26,7 @@ MAX_ANCESTORS = 64
 class ProgramStage:
     """At the last poll, `used` are the places that had one of its processes, and `shared` those that had a stranger's.
 
+    `unsure` are those with several processes that are out of sight, which may or may not be its own.
     `memory_by_task` has what each task of its launch held there, and `ranks` are those of torchrun that it has started.
     A program that `is_new` holds no memory before it starts.
     """
@@ -35,6 +36,7 @@ class ProgramStage:
     def __init__(self, root: Files, choice: Choice, pid: int, task: Task, *, is_new: bool) -> None:
         self.used: set[Place] = set()
         self.shared: set[Place] = set()
+        self.unsure: set[Place] = set()
         self.memory_by_task: dict[Place, dict[int, float]] = {}
         self.ranks: set[int] = set()
         self._root, self._places, self._task, self._is_new = (
@@ -74,6 +76,9 @@ class ProgramStage:
         self.used = {place for place, pids in users.items() if any(self._is_ours[pid] for pid in pids)}
         strangers = {pid for pid, task in self._tasks.items() if task is None}
         self.shared = {place for place, pids in users.items() if pids & strangers}
+        self.unsure = {
+            place for place, pids in users.items() if sum(self._is_ours[pid] is None for pid in pids) > 1
+        }
         self.memory_by_task = {
             place: self._by_task(views[place.device], place, pids) for place, pids in users.items()
         }

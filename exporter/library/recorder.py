@@ -94,7 +94,9 @@ class Recorder:
             for place, memory in self._program.memory_by_task.items():
                 self._sharing.add(place, memory)
         for window in self._windows.values():
-            window.add(snapshot, used=self._program.used, shared=self._program.shared)
+            window.add(
+                snapshot, used=self._program.used, shared=self._program.shared, unsure=self._program.unsure
+            )
 
 
 def _for_a_program(config: Config) -> Config:

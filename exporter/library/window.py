@@ -49,6 +49,7 @@ class Window:
         self._accounting = AccountingStage()
         self._used: set[Place] = set()
         self._shared: set[Place] = set()
+        self._unsure: set[Place] = set()
         self._faults: dict[tuple[str, str], Finding] = {}
         # The latest evidence for each of the host's causes.
         self._evidence: dict[str, str] = {}
@@ -56,12 +57,13 @@ class Window:
         self._step: float = config.settings.poll.interval
         self._first: Snapshot | None = None
 
-    def add(self, snapshot: Snapshot, *, used: set[Place], shared: set[Place]) -> None:
+    def add(self, snapshot: Snapshot, *, used: set[Place], shared: set[Place], unsure: set[Place]) -> None:
         self._last = snapshot = self._accounting.apply(snapshot, self._config)
         self._first = self._first or snapshot
         self._ports.add(snapshot)
         self._used |= used
         self._shared |= shared
+        self._unsure |= unsure
         for view in snapshot.devices:
             self._faults |= {(view.device.id, finding.name): finding for finding in view.health.findings}
             self._evidence |= {wait.reason: wait.evidence for waits in view.waits.values() for wait in waits}
@@ -92,6 +94,11 @@ class Window:
             list(_gaps(rows, unread, shared, is_too_short)),
             [row.device for row in shared],
         )
+        if unsure := [row for row in rows if Place((row.vendor, row.device), row.partition) in self._unsure]:
+            report.gaps.append(
+                f"Several processes used {_titles(unsure)}, and from here it cannot be seen whose they are. "
+                "Memory, busy time, energy and verdicts include all of them."
+            )
         if not rows and self._sharing and self._choice.places:
             report.gaps = ["The devices that it may use are counted by other tasks on this node."]
         if rows and (late := min(first.wall_clock - start, seconds)) >= SHORTEST_SECONDS:

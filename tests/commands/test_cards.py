@@ -115,6 +115,31 @@ def test_the_bad_cards_rank_first_and_no_sound_one_is_accused(report):
         assert words in reason
 
 
+@pytest.mark.parametrize("kind", STORES)
+def test_faults_that_are_minutes_apart_count_each_and_a_restart_of_the_exporter_is_none(tmp_path, kind):
+    """In a month, a step is 86 minutes. By card: the minutes in which it has failed, and in which nothing is known."""
+    plans = {1: ([*range(60, 70), *range(85, 100), *range(130, 140)], ()), 2: (range(60, 140), range(80, 95))}
+    began, rows = END - 3 * DAY, {}
+    for number, (failed, unknown) in plans.items():
+        place = slot(number, START)
+        for minute in range(240):
+            level = "unknown" if minute in unknown else "failed" if minute in failed else "healthy"
+            names = [f'accel_device_info{{{place},serial="{serial(number)}"}}', f"accel_device_up{{{place}}}"]
+            names.append(f'accel_device_health{{{place},level="{level}"}}')
+            names += [f'accel_device_finding{{{place},finding="xid_reset",level="failed"}}'] * (
+                level == "failed"
+            )
+            for name in names:
+                rows.setdefault(name, []).append(f"{name} 1 {began + 60 * minute}\n")
+    with closing(
+        store_of(kind, tmp_path, [line for name in sorted(rows) for line in rows[name]], 60)
+    ) as server:
+        period = "--since", iso(END - 30 * DAY), "--until", iso(END)
+        done = run("report", "--devices", "--prometheus", server.url, *period, "--format", "json")
+    faults = {card["serial"]: card["faults"] for card in json.loads(done.stdout)["devices"]}
+    assert faults == {serial(1): 3, serial(2): 1}
+
+
 def test_every_format_has_the_same_cards(report):
     node = f"--match=instance=n{HOT // 8}"
     rows = list(csv.DictReader(io.StringIO(report("csv", node))))

@@ -56,6 +56,24 @@ def test_a_fault_that_could_not_be_stored_leaves_the_next_daemon_unknown(root, n
     assert (node.start(10), health(node).level) == ({}, "healthy")
 
 
+def test_a_state_that_was_removed_leaves_the_node_unknown_until_that_is_cleared(root, node, tmp_path):
+    aer(card := amd_card(root), 0)
+    node.start(5)
+    aer(card, 0, 0, 1)
+    node.after(10)
+    assert health(node).level == "failed"
+    node.stop()
+    (tmp_path / "state/state.db").unlink()
+    for _ in range(2):
+        node.start(10)
+        assert (health(node).level, health(node).unknown_reason) == (
+            "unknown",
+            "its state may lack a fault, since state.db was removed",
+        )
+    node.command("health", "--clear", "node")
+    assert (node.start(10), health(node).level) == ({}, "healthy")
+
+
 def test_a_daemon_that_has_caught_up_leaves_no_doubt_and_neither_does_an_earlier_boot(root, node):
     amd_card(root)
     job_record(root, 7, "0")

@@ -142,6 +142,15 @@ def test_only_the_visible_devices_are_measured_and_anothers_process_is_named(gpu
     )
 
 
+@pytest.mark.parametrize("processes", [1, 2])
+def test_in_a_container_a_device_that_may_be_shared_is_said_to_be(gpus, processes):
+    """The driver gives the host's ids, here some that are above the kernel's highest."""
+    gpus.add(**{f"process{number}": f"{5_000_000 + number} 4096 50" for number in range(processes)})
+    with exporter.measure() as m:
+        pass
+    assert any("whose they are" in gap for gap in m.gaps) == (processes > 1)
+
+
 def test_without_a_device_there_is_no_figure_and_nothing_is_simulated():
     with exporter.measure() as m:
         assert exporter.snapshot().devices == []

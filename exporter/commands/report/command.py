@@ -158,6 +158,8 @@ def run(arguments: argparse.Namespace) -> int:
             _write(arguments, reconcile.as_form(result, form), [])
             return int(bool(result.differences))
         report = _from_records(database, question)
+        if arguments.nodes is not None:
+            report.gaps += of_nodes.gaps(database)
     if store and question.is_about_one and form != SUMMARY:
         _add_curves(report, store, question)
     return _write_report(arguments, form, question, report)

@@ -177,6 +177,9 @@ class StateKeeper:
         self._origin = machine.origin(self._root) if self._writes else None
         source = self._earlier if self._earlier and not self._folder.exists() else self._folder
         failed_writes, doubt = source.failed_writes(), ""
+        # A daemon writes its records only after its state.
+        if self._usage.exists() and not self._folder.exists():
+            doubt = f"its state may lack a fault, since {FILE} was removed"
         try:
             stored = source.read()
         except Damaged:

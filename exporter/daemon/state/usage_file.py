@@ -47,6 +47,9 @@ class UsageFile:
         # The file's age at the last write, and the time of that write on the monotonic clock.
         self._written: tuple[float, float] | None = None
 
+    def exists(self) -> bool:
+        return os.path.exists(self._file)
+
     def append(self, records: Iterable[UsageRecord]) -> None:
         """A record that is there already is passed over. The oldest go after 100 days, or at the limit of the file's size."""
         os.close(os.open(self._file, os.O_WRONLY | os.O_CREAT, 0o600))

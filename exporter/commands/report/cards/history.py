@@ -6,7 +6,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 from msgspec import Struct
@@ -14,7 +14,7 @@ from msgspec import Struct
 from exporter.commands.report.period import Period
 from exporter.commands.report.prometheus.selectors import JOBS, WHO, Scope, holder_of
 from exporter.commands.report.prometheus.tally import TallyReader
-from exporter.commands.shared.prometheus import Labels, Rows, Store, any_of, windows
+from exporter.commands.shared.prometheus import Labels, Rows, Store, any_of, matchers, windows
 from exporter.model import catalogue as m
 from exporter.model.allocation import Holder
 from exporter.model.metric import Metric
@@ -22,6 +22,8 @@ from exporter.usage.tally import is_listed
 
 # The period is looked at in this many steps. A finding is seen however short it is.
 STEPS, SHORTEST_STEP = 500, 60
+# Prometheus gives 11,000 points of a series at most.
+MOST_POINTS = 10_000
 LOADED = 0.9
 SLOT, CARD = "instance,vendor,device", "serial,uuid,model,simulated"
 # These say nothing of the card itself.
@@ -141,19 +143,20 @@ class History:
         first, *more = any_of("instance", {labels.get("instance", "") for labels, _ in sick})
         nodes = "" if more else first
         info = self._info.replace(self._of(m.DEVICE_INFO), self._of(m.DEVICE_INFO, nodes))
-        times: defaultdict[tuple[int, str, str], set[float]] = defaultdict(set)
+        # By card, level and finding: the steps in which it was in force, each with the card's slot.
+        steps: defaultdict[tuple[int, str, str], dict[float, str]] = defaultdict(dict)
         cards = {}
         in_force = f"max by ({SLOT},finding,level,action,hit) (max_over_time({findings}{step}))"
         for card, labels, values in self._card_rows(self._by_card(in_force, info)):
             cards[id(card)] = card
-            times[id(card), labels["level"], labels["finding"]] |= values.keys()
+            slot = matchers({name: labels.get(name, "") for name in SLOT.split(",")})
+            steps[id(card), labels["level"], labels["finding"]] |= dict.fromkeys(values, slot)
             card.to_replace |= labels.get("action") == "replace"
             card.jobs_hit |= set(_named_in(labels.get("hit", ""))) if labels["level"] == "failed" else set()
-        for (number, level, name), own in times.items():
+        for (number, level, name), own in steps.items():
             counts = cards[number].failed if level == "failed" else cards[number].degraded
-            counts[name] = 1 + sum(
-                later - earlier > 1.5 * self._step for earlier, later in pairwise(sorted(own))
-            )
+            runs = _runs(sorted(own), 1.5 * self._step)
+            counts[name] = sum(self._beginnings(own[first], name, level, first, last) for first, last in runs)
         failed = self._of(m.DEVICE_FINDING, NOT_THE_CARDS, 'level="failed"')
         scrapes = f"max by ({SLOT}) (count_over_time({self._of(m.DEVICE_UP, nodes)}{step}))"
         share = f"max by ({SLOT}) (count_over_time({failed}{step})) / {scrapes}"
@@ -164,6 +167,21 @@ class History:
         for card, labels, _ in self._card_rows(self._by_card(holders, info)):
             card.jobs_hit |= {_job(holder_of(labels))} if is_listed(holder_of(labels)) else set()
         self._add_hours_hit()
+
+    def _beginnings(self, slot: str, name: str, level: str, first: float, last: float) -> int:
+        """How often a finding began in a run of steps. Within one step, a card can be reset and fail again."""
+        if self._step == SHORTEST_STEP:
+            return 1
+        finding = self._of(m.DEVICE_FINDING, slot, matchers({"finding": name, "level": level}))
+        # While the exporter is away or the card is `unknown`, the finding's absence does not show that it has ended.
+        judged = self._of(m.DEVICE_HEALTH, slot, 'level!="unknown"')
+        query = f"max({finding}) or max({judged}) * 0"
+        start, span = max(first - self._step, self._period.start), MOST_POINTS * SHORTEST_STEP
+        seen: dict[float, float] = {}
+        for at in range(int(start), int(last) + 1, span):
+            for _, values in self._store.over([query], at, min(at + span, last), SHORTEST_STEP):
+                seen |= values
+        return max(sum(bool(value) for value, _ in groupby(seen[at] for at in sorted(seen))), 1)
 
     def _add_hours_hit(self) -> None:
         """A job that a fault hit loses the time of all of its devices."""
@@ -223,6 +241,16 @@ class History:
             for labels, value in rows:
                 if card := self._cards.get(_key(labels)):
                     setattr(card, name, (getattr(card, name) or 0) + value)
+
+
+def _runs(times: list[float], gap: float) -> Iterator[tuple[float, float]]:
+    """The first and the last time of each run of them that has no longer gap."""
+    first = times[0]
+    for earlier, later in pairwise(times):
+        if later - earlier > gap:
+            yield first, earlier
+            first = later
+    yield first, times[-1]
 
 
 def _job(holder: Holder) -> Holder:

@@ -40,3 +40,9 @@ def as_ledger(arguments: argparse.Namespace, job: str) -> Iterator[sqlite3.Conne
         if len(errors) == len(nodes):
             raise UserError(f"--nodes: none of them answered; {errors[0]}")
         yield database
+
+
+def gaps(database: sqlite3.Connection) -> Iterator[str]:
+    """Slurm names only the nodes of a job's last run."""
+    if database.execute("SELECT 1 FROM holders WHERE requeued").fetchone():
+        yield "It was requeued. What it did on other nodes before that is left out."
