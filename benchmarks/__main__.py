@@ -1,28 +1,27 @@
-"""python -m benchmarks [NAME...]. Without a name, all but gpu, soak, report, bills, ledger, collect and writes."""
+"""python -m benchmarks [NAME...]. Without a name, all but gpu, pythons, soak, report, bills, ledger, collect and writes."""
 
-import atexit
 import json
 import re
 import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import ExitStack, closing
-from functools import cache, partial
+from contextlib import closing
+from functools import partial
 from os import environ
 from pathlib import Path
 
 from benchmarks import probe
+from benchmarks.bench import Bench, installed
 from benchmarks.fleet import top, why
 from benchmarks.ledger import collect, ledger, writes
 from benchmarks.report import bills, report
 from benchmarks.soak import soak
 from exporter.demo import tree
-from tests.support import needs, nvml, packages, trees
+from tests.support import needs, nvml, trees
 from tests.support.kubelet import Kubelet, pod
-from tests.support.running import Daemon, Process, eventually, free_port, get
+from tests.support.running import Process, free_port
 
 # Polls until the exporter has seen that its error counts stand still, and so costs what it goes on to cost.
 SETTLING_POLLS = 14
@@ -43,95 +42,6 @@ WORKING = {
     },
 }
 LINKS = {"busy NVLinks": {}, "quiet NVLinks": {"field138": 1000, "field139": 2000}}
-
-
-@cache
-def installed():
-    """The tarball's command, built from the working tree."""
-    if command := environ.get("BENCHMARK_COMMAND"):
-        return command
-    folder = Path(tempfile.mkdtemp())
-    atexit.register(shutil.rmtree, folder)
-    return (
-        packages.unpacked(packages.build(folder, "--format=tar", f"--arch={packages.OWN}"), folder)
-        / "bin/accel-exporter"
-    )
-
-
-class Bench(ExitStack):
-    def folder(self):
-        return Path(self.enter_context(tempfile.TemporaryDirectory()))
-
-    def memory(self):
-        """A folder in ramfs, which the exporter reads as it reads sysfs: through files that it keeps open."""
-        folder = self.folder()
-        if subprocess.run(["mount", "-t", "ramfs", "none", folder], capture_output=True).returncode:
-            print("  ramfs cannot be mounted, so every file is opened at every poll")
-        else:
-            self.callback(subprocess.run, ["umount", "--lazy", folder])
-        return folder
-
-    def exporter(self, root, *flags, config="{}", **options):
-        folder = self.folder()
-        (folder / "config.yaml").write_text(config)
-        flags = (
-            "--path.rootfs",
-            root,
-            "--config.file",
-            folder / "config.yaml",
-            "--state.directory",
-            folder / "state",
-            *flags,
-        )
-        daemon = Daemon(folder / "log", *flags, command=installed(), **options)
-        self.enter_context(closing(daemon))
-        eventually(lambda: get(f"{daemon.url}/-/ready")[0] == 200)
-        return daemon
-
-    def peer(self, command, port, **options):
-        process = self.enter_context(closing(Process(command, self.folder() / "log", **options)))
-        eventually(lambda: get(f"http://127.0.0.1:{port}/metrics")[0] == 200)
-        return process
-
-    def radeons(self, busy=None):
-        """The eight-card capture. With `busy`, also this machine's /proc, as a real node has."""
-        root = needs.capture("amd/eight-rx6900xt", self.memory())
-        tree.write(root, {f"dev/dri/renderD{128 + number}": b"" for number in range(8)})
-        if busy is not None:
-            (root / "proc").symlink_to("/proc")
-            for card in (root / "sys/bus/pci/devices").iterdir():
-                tree.write(
-                    card,
-                    {
-                        "gpu_busy_percent": busy,
-                        "ip_discovery/die/0/GC/0/major": 10,
-                        "ip_discovery/die/0/GC/0/minor": 3,
-                    },
-                )
-        return root
-
-    def h100s(self, count=8, tally=None, jobs=False, **keys):
-        """With `jobs`, each has a process of a Slurm job of its own."""
-        scenario = nvml.Scenario(self.memory(), nvml.build(self.folder()))
-        scenario.set(tally=tally)
-        for gpu in range(count):
-            scenario.add(**nvml.NVLINK | {"field91": 18, "sleeping_call": 1} | keys)
-            if jobs:
-                scenario.set(gpu, process0=f"{self.job(scenario.root, gpu)} {39000 * nvml.MIB} 95")
-        return scenario.root, {**environ, **scenario.environment}
-
-    def job(self, root, gpu):
-        """Returns its process, which is real but for its cgroup."""
-        pid = self.enter_context(closing(Process(["sleep", "3600"], self.folder() / "log"))).ps.pid
-        trees.job_record(root, gpu + 1, str(gpu), start=time.time(), name="train")
-        tree.write(
-            root,
-            {f"proc/{pid}/cgroup": f"0::/system.slice/slurmstepd.scope/job_{gpu + 1}/step_0/user/task_0"},
-        )
-        for entry in Path(f"/proc/{pid}").iterdir():
-            if entry.name != "cgroup":
-                (root / f"proc/{pid}" / entry.name).symlink_to(entry)
-        return pid
 
 
 def row(what, value, unit, target=None, peer=None):
@@ -310,6 +220,67 @@ def settings(bench):
         row(f"{name}: private", probe.mebibytes(daemon.ps, "uss"), "MiB", peer=memory)
 
 
+WITHOUT_STAGES = """
+import sys
+from exporter.commands.main import main
+from exporter.daemon import parts
+
+every, left_out = parts.stages, sys.argv.pop(1).split()
+parts.stages = lambda *given: [stage for stage in every(*given) if stage.name not in left_out]
+main()
+"""
+
+
+def stages(bench):
+    """Eight RX 6900 XTs whose sensors change: three polls and a scrape with stages left out, beside node_exporter."""
+    root, python = bench.radeons(), Path(installed()).parents[1] / "python/bin/python3"
+    bench.enter_context(
+        closing(Process([sys.executable, "-m", "benchmarks.changing", root], bench.folder() / "log"))
+    )
+    peer, port = node_exporter_on(bench, root)
+    names = (
+        "nothing",
+        "health",
+        "roofline",
+        "accounting",
+        "health roofline accounting activity workloads inventory",
+    )
+    daemons = [
+        bench.exporter(
+            root, "--poll.interval=250ms", prefix=(python, "-I", "-c", WITHOUT_STAGES), command=name
+        )
+        for name in names
+    ]
+    daemons[-1].after_polls(SETTLING_POLLS)
+    *ours, theirs = probe.cpu_per_cycle([*((d.ps, d.port) for d in daemons), (peer.ps, port)], 0.75, 40)
+    for name, cpu in zip(names, ours, strict=True):
+        row(f"without {'any stage' if ' ' in name else name}", cpu, "ms", peer=theirs)
+
+
+def pythons(bench):
+    """The same, on each Python that PYTHONS names, with the locked packages."""
+    root, daemons = bench.radeons(), {}
+    for python in environ["PYTHONS"].split():
+        subprocess.run([python, "-m", "venv", folder := bench.folder()], check=True)
+        pip = folder / "bin/pip", "install", "--quiet", "--requirement", "requirements.lock", "."
+        subprocess.run(pip, check=True, capture_output=True, cwd=needs.PROJECT)
+        version = subprocess.check_output([python, "--version"], text=True).strip()
+        daemons[version] = bench.exporter(
+            root, "--poll.interval=250ms", command=folder / "bin/accel-exporter"
+        )
+    bench.enter_context(
+        closing(Process([sys.executable, "-m", "benchmarks.changing", root], bench.folder() / "log"))
+    )
+    peer, port = node_exporter_on(bench, root)
+    daemons[version].after_polls(SETTLING_POLLS)
+    *ours, theirs = probe.cpu_per_cycle(
+        [*((d.ps, d.port) for d in daemons.values()), (peer.ps, port)], 0.75, 40
+    )
+    for (version, daemon), cpu in zip(daemons.items(), ours, strict=True):
+        row(f"{version}: CPU", cpu, "ms", peer=theirs)
+        row(f"{version}: PSS", probe.mebibytes(daemon.ps), "MiB")
+
+
 def paced(bench):
     """Eight RX 6900 XTs, scraped at every third poll as Prometheus would, so that each scrape is of a new poll."""
     ours = bench.exporter(
@@ -352,7 +323,7 @@ def health(bench):
     """The health command on eight H100s, beside a Python that starts and does nothing."""
     root, environment = bench.h100s()
     commands = {
-        "python": [sys.executable, "-c", "pass"],
+        "python": [Path(installed()).parents[1] / "python/bin/python3", "-I", "-c", "pass"],
         "asking the daemon": [installed(), "health", "--url", bench.exporter(root, env=environment).url],
         "reading the devices": [installed(), "health", "--path.rootfs", root],
     }
@@ -443,6 +414,7 @@ USUAL = (
     nvitop,
     calls,
     settings,
+    stages,
     paced,
     footprint,
     sampling,
@@ -455,7 +427,9 @@ USUAL = (
     top,
     why,
 )
-BENCHMARKS = {one.__name__: one for one in (*USUAL, gpu, soak, report, bills, ledger, collect, writes)}
+BENCHMARKS = {
+    one.__name__: one for one in (*USUAL, gpu, pythons, soak, report, bills, ledger, collect, writes)
+}
 
 for name in sys.argv[1:] or [one.__name__ for one in USUAL]:
     if name not in BENCHMARKS:

@@ -8,7 +8,7 @@ poll:
 
 web: # Changing these needs a restart.
   listen_address: # Default :9455, or 127.0.0.1:9455 with --demo.
-  config_file: # TLS and basic auth; see docs/deploying.md.
+  config_file: # TLS and basic auth; see docs/security.md.
 
 path:
   rootfs: / # Where the host's /sys, /proc, /dev and /var are. Changing it needs a restart.
@@ -23,7 +23,7 @@ backends:
   amd:
     sample_rate: 20 # Samples of the perf blocks per second; 0 turns sampling off.
     sample_above: 0.05 # A card less busy than this is not sampled.
-    blocks: all # or a list such as [GRBM, SPI, TA]; see docs/amd-blocks.md.
+    blocks: all # or a list such as [GRBM, SPI, TA]; see docs/reference/amd-blocks.md.
     counters: false # Read event counters through ROCm. docs/amd-blocks.md says what that costs.
     events: [] # More counters to publish, such as [TCP_TOTAL_CACHE_ACCESSES, MfmaUtil].
     rocm_path: /opt/rocm # Not under path.rootfs.
@@ -38,7 +38,7 @@ devices:
   exclude: [] # For example [intel, "0000:c1:*"]
 
 metrics:
-  preset: full # lean keeps only what the alerts, the report and the main panels need; see docs/metrics.md.
+  preset: full # lean keeps only what the alerts, the report and the main panels need; see docs/reference/metrics.md.
   # Shell patterns, matched against family names.
   include: [] # Empty means all. With the lean preset, these are added to it.
   exclude: [] # For example ["accel_link_*"]
@@ -78,7 +78,7 @@ workloads:
   job_mapping_directory: # dcgm-exporter's HPC job mapping folder, under path.rootfs.
 
 sidecar:
-  pod: # namespace/name: report only this pod's devices; see docs/deploying.md.
+  pod: # namespace/name: report only this pod's devices; see docs/kubernetes.md.
 
 work:
   directory: # A folder of work meters; see docs/roofline.md.

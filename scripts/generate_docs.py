@@ -319,9 +319,9 @@ PARTS = {
 }
 
 built_in.of_vendors()
-for page in DOCS.glob("*.md"):
+for page in DOCS.rglob("*.md"):
     fresh = MARKED.sub(lambda match: match[1] + PARTS[match[2]]() + match[3], page.read_text())
     if fresh != page.read_text():
         if "--check" in sys.argv:
-            sys.exit(f"docs/{page.name} is out of date; run scripts/generate_docs.py")
+            sys.exit(f"{page.relative_to(DOCS.parent)} is out of date; run scripts/generate_docs.py")
         page.write_text(fresh)

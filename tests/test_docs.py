@@ -10,7 +10,12 @@ from exporter.model.verdicts import CAUSES
 from exporter.stages.health import rules_of
 from tests.support import needs
 
-PAGES = [*needs.PROJECT.glob("*.md"), *(needs.PROJECT / "docs").glob("*.md")]
+PAGES = [*needs.PROJECT.glob("*.md"), *(needs.PROJECT / "docs").rglob("*.md")]
+ANSIBLE_NAMES = {
+    name
+    for file in needs.PROJECT.glob("deploy/ansible/**/*.yaml")
+    for name in re.findall(r"accel_\w+", file.read_text())
+}
 
 
 def test_the_generated_parts_are_current():
@@ -35,7 +40,7 @@ def test_links_lead_somewhere_and_named_families_exist():
                 anchor,
             )
         named = set(re.findall(r"(?<![\w:\"])accel_(?!acme|exporter\.)\w+[a-z]\b(?![*:])", page.read_text()))
-        assert named <= {metric.name for metric in catalogue.published()}, page
+        assert named <= {metric.name for metric in catalogue.published()} | ANSIBLE_NAMES, page
 
 
 def test_the_reference_names_every_vendor_that_gives_a_family(gpus, daemon):
@@ -54,3 +59,22 @@ def test_every_rule_has_its_meaning_source_and_advice_and_waits_a_minute_at_most
         # A driver's upgrade or a reset takes minutes, during which the device is `unknown`.
         longest = {"no_driver": 300, "unreadable": 600}.get(rule.name, 60)
         assert all((rule.meaning, rule.source, rule.advice, rule.wait <= longest)), rule.name
+
+
+def test_the_readme_leads_to_every_page_and_the_generated_tables_are_in_the_reference():
+    linked = set(re.findall(r"\]\((docs/[^)#]*)", (needs.PROJECT / "README.md").read_text()))
+    for page in (needs.PROJECT / "docs").rglob("*.md"):
+        assert str(page.relative_to(needs.PROJECT)) in linked
+        assert page.parent.name == "reference" or not re.search(
+            r"<!-- generated: \w+ -->\n\|", page.read_text()
+        ), page
+
+
+def test_the_pages_that_the_code_and_the_deployment_files_name_exist():
+    files = (
+        file for folder in ("config", "deploy", "exporter") for file in (needs.PROJECT / folder).rglob("*")
+    )
+    texts = (file.read_text() for file in files if file.is_file() and file.suffix != ".pyc")
+    named = {name for text in texts for name in re.findall(r"(?<![\w./])docs/[\w/-]+\.md", text)}
+    assert len(named) > 10
+    assert [name for name in named if not (needs.PROJECT / name).exists()] == []

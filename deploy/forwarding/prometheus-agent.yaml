@@ -1,4 +1,4 @@
-# For a node that Prometheus cannot reach. docs/deploying.md has the commands.
+# For a node that Prometheus cannot reach. docs/fleet.md has the commands.
 global:
   scrape_interval: 15s
 scrape_configs:

@@ -1,5 +1,5 @@
 # A workload with accel-exporter beside it, reporting only this pod's devices. Needs Kubernetes 1.29.
-# Replace the `workload` container with yours. docs/deploying.md gives each vendor's limits.
+# Replace the `workload` container with yours. docs/kubernetes.md gives each vendor's limits.
 apiVersion: v1
 kind: Pod
 metadata:

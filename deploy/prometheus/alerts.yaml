@@ -1,4 +1,4 @@
-# The exporter decides what is a fault; docs/health.md has its rules. These alerts pass its findings on.
+# The exporter decides what is a fault; docs/reference/findings.md has its rules. These alerts pass its findings on.
 # None fires for a node that is in maintenance.
 # deploy/alertmanager/alertmanager.yaml makes one notification of those that one incident fires.
 groups:

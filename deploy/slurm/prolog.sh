@@ -1,5 +1,5 @@
 #!/bin/sh
-# Slurm's Prolog. It records which GPUs the job holds, for the exporter to read; docs/workloads.md has the format.
+# Slurm's Prolog. It records which GPUs the job holds, for the exporter to read; docs/reference/formats.md has the format.
 # It always exits 0, since Slurm would otherwise drain the node and requeue the job.
 
 record() {

@@ -1,4 +1,4 @@
-"""How the host keeps a device's processes waiting. docs/slow-jobs.md lists the rules."""
+"""How the host keeps a device's processes waiting. docs/reference/verdicts.md lists the rules."""
 
 from __future__ import annotations
 

@@ -86,7 +86,7 @@ SIGNS = {
     "low_clock": SignKind("brake", "its clock is low", _CARD, True),
     "port_lost": SignKind("brake", "the port carried the job's traffic, and is down", _PORT),
     "port_slow": SignKind("brake", "the port carries the job's traffic at a lowered rate", _PORT),
-    "host": SignKind("brake", "its host keeps it waiting", "See the cause's row in docs/slow-jobs.md."),
+    "host": SignKind("brake", "its host keeps it waiting", "See the cause's row in docs/reference/verdicts.md."),
     "port_quiet": SignKind("clue", "the port has stopped carrying traffic", _PORT),
     "port_fault": SignKind("clue", "the port has a fault", _PORT),
     "finding": SignKind("clue", "it had a fault as the job slowed down", _CARD),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from exporter.model.metric import Metric
 
-# The families of this file, by their heading in docs/metrics.md.
+# The families of this file, by their heading in docs/reference/metrics.md.
 SECTIONS: dict[str, list[Metric]] = {}
 
 

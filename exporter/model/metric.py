@@ -78,7 +78,7 @@ class Metric:
 
     The end of the name gives the `unit`. The other traits:
 
-    - `section`: its heading in docs/metrics.md. The families of plug-ins have none.
+    - `section`: its heading in docs/reference/metrics.md. The families of plug-ins have none.
     - `internal`: it passes from a backend to later stages, and is never published.
     - `records_events`: its values stay true, and are published, while the device is down.
     - `accumulated`: the exporter adds up the gains of the device's counter, through resets.

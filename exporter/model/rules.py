@@ -1,4 +1,4 @@
-"""Health rules, as plain data. `stages/health` applies them, and docs/health.md lists them.
+"""Health rules, as plain data. `stages/health` applies them, and docs/reference/findings.md lists them.
 
 In a condition's `says`, which becomes the evidence, `{value}` is the number that was seen and `{label}` is the
 first label of its series. `labels` are values of that label, and none means a family without labels.

@@ -1,4 +1,4 @@
-"""What outlives the process. These structs are the stored format, version 1: docs/state.md describes it.
+"""What outlives the process. These structs are the stored format, version 1: docs/reference/formats.md describes it.
 
 A field may be added if it has a default. Any other change needs a new version and a migration. Times that end
 in `_at` are on the monotonic clock, and mean something only within one boot; the others are on the wall clock.

@@ -42,7 +42,7 @@ class PartialDevices(Struct, frozen=True, kw_only=True):
 
 
 class Vendor(Struct, frozen=True, kw_only=True):
-    """Set as `facts` on a backend's class. docs/writing-a-backend.md has an example of each field."""
+    """Set as `facts` on a backend's class. docs/reference/backend-api.md has an example of each field."""
 
     # The `vendor` of its devices, and how people write it.
     name: str

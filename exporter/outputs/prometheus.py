@@ -29,7 +29,8 @@ class Exposition:
         self._compat = compat.chosen(settings)
         if missing := [name for names in self._compat for name in names.missing]:
             structlog.get_logger().warning(
-                "these fields cannot be given; see docs/migrating.md", fields=" ".join(missing)
+                "these fields cannot be given; see docs/reference/other-exporters.md",
+                fields=" ".join(missing),
             )
 
     def encode(self, snapshot: Snapshot) -> Families:

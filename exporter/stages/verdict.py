@@ -1,4 +1,4 @@
-"""What holds a device back. One rule for every vendor; `docs/roofline.md` explains it and its thresholds."""
+"""What holds a device back. One rule for every vendor; `docs/reference/verdicts.md` explains it and its thresholds."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Whether a job is hung, slow or fine now, and on what. docs/hung-jobs.md has the rules.
+"""Whether a job is hung, slow or fine now, and on what. docs/reference/job-states.md has the rules.
 
 Each daemon gives the state and the signs of its own devices. This only weighs them against each other, so that `why`, `top` and
 `report` agree whichever way they came by them.

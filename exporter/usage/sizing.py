@@ -17,7 +17,7 @@ from exporter.usage.words import figure
 TARGET, MOST_LOAD = 0.5, 0.2 * 7
 # A CUDA context takes some of a device's memory.
 MOST_MEMORY = 0.9
-# A context alone held 0.5 GiB of an H100 in the recordings that docs/roofline.md names.
+# A context alone held 0.5 GiB of an H100 in the recordings that docs/reference/verdicts.md names.
 CONTEXT_BYTES = 2 * GIB
 
 

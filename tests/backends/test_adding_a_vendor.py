@@ -52,5 +52,5 @@ def test_a_new_folder_gives_its_family_its_rule_and_their_lines_in_the_manual(ro
     metrics = Metrics(python("-m", "exporter", "once", "--path.rootfs", root))
     assert (metrics("accel_acme_coolant_leaks"), metrics("accel_device_finding", finding="leak")) == (2, 1)
     python("scripts/generate_docs.py")
-    assert "accel_acme_coolant_leaks" in (tmp_path / "docs/metrics.md").read_text()
-    assert "Coolant has leaked." in (tmp_path / "docs/health.md").read_text()
+    assert "accel_acme_coolant_leaks" in (tmp_path / "docs/reference/metrics.md").read_text()
+    assert "Coolant has leaked." in (tmp_path / "docs/reference/findings.md").read_text()

@@ -127,7 +127,7 @@ def test_a_node_gives_only_the_job_that_is_asked_for_and_a_summary_names_a_node_
     root, gpus, daemon, tmp_path
 ):
     gpus.add(minor=0), gpus.add(minor=1)
-    ends = [job_record(root, job, gpu) for job, gpu in ((7, "0"), (70, "1"))]
+    ends = [job_record(root, job, gpu, restarts=int(gpu)) for job, gpu in ((7, "0"), (70, "1"))]
     (tmp_path / "token").write_text("secret")
     exporter = daemon("--state.directory", tmp_path / "state", "--usage.token-file", tmp_path / "token")
 
@@ -149,6 +149,8 @@ def test_a_node_gives_only_the_job_that_is_asked_for_and_a_summary_names_a_node_
         True,
         True,
     ), said
+    requeued = run("report", "--job=70", *flags[2:], f"--nodes=127.0.0.1:{exporter.port}").stdout
+    assert ("requeued" in said, "requeued" in requeued) == (False, True)
     assert "none of them answered" in refusal(*flags, f"--nodes={gone}")
 
 

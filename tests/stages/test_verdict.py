@@ -139,7 +139,7 @@ def test_the_time_to_a_stall_must_be_above_zero(config_file):
 @pytest.mark.parametrize(
     ("readings", "share"),
     [
-        # As on the H200 in docs/backends.md.
+        # As on the H200 in docs/hardware.md.
         ({"name": "NVIDIA H200", "gpm5": 92, "clock1": 1410}, 0.709),
         ({"name": "NVIDIA H200", "gpm5": 0, "gpm12": 76}, 0.76),
         ({"name": "NVIDIA H20"}, None),

@@ -192,7 +192,7 @@ def test_gpus_that_have_yet_to_answer_are_awaited_and_not_missing(gpus, daemon):
 def test_the_manual_names_every_field():
     manual = set(
         re.findall(
-            r"\w+", " ".join(re.findall("`([^`\n]+)`", (needs.PROJECT / "docs/watching.md").read_text()))
+            r"\w+", " ".join(re.findall("`([^`\n]+)`", (needs.PROJECT / "docs/reference/api.md").read_text()))
         )
     )
     kinds = [

@@ -1,6 +1,6 @@
 """Vulkan's `VkGpaPerfBlockAMD` list, and which busy bit shows each block on which generation.
 
-The bits are those of the kernel's `gc_*_sh_mask.h`. `docs/amd-blocks.md` is generated from this file.
+The bits are those of the kernel's `gc_*_sh_mask.h`. `docs/reference/amd-blocks.md` is generated from this file.
 """
 
 from __future__ import annotations

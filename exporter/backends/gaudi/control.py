@@ -17,7 +17,7 @@ from exporter.util.errors import describe
 # _IOWR('d', DRM_COMMAND_BASE + HL_IOCTL_INFO, struct hl_info_args)
 REQUEST = 0xC0186440
 ARGUMENTS = struct.Struct("=QII8x")
-FIX = "Let the exporter open the card's control node; see docs/deploying.md."
+FIX = "Let the exporter open the card's control node; see docs/installing.md."
 
 
 class Question(NamedTuple):

@@ -1,6 +1,6 @@
 """NVML's answers as files: `capture` writes them, and a capture or the demo is read through them.
 
-`accel-capture/nvml/<device id>/answers.json` maps each question to its last answer. docs/runbook.md
+`accel-capture/nvml/<device id>/answers.json` maps each question to its last answer. docs/reference/formats.md
 has the format.
 """
 

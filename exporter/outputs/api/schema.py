@@ -1,4 +1,4 @@
-"""The shape of `/api/v1/snapshot`. Within version 1, fields are only added; docs/watching.md describes each."""
+"""The shape of `/api/v1/snapshot`. Within version 1, fields are only added; docs/reference/api.md describes each."""
 
 from __future__ import annotations
 

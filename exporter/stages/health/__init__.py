@@ -1,4 +1,4 @@
-"""Judges each device and the node. docs/health.md explains the levels and lists the rules."""
+"""Judges each device and the node. docs/health.md explains the levels."""
 
 from __future__ import annotations
 
