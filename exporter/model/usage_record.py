@@ -1,8 +1,7 @@
 """A usage record: what one holder did on one device or partition between two times, at a constant share.
 
 This is a stored format, version 1, and the body of `/api/v1/usage`.
-docs/reference/formats.md describes it. A field may be added if it
-has a default.
+docs/reference/formats.md describes it. A field may be added if it has a default.
 """
 
 from __future__ import annotations
