@@ -145,7 +145,7 @@ _PAIRS = msgspec.json.Decoder(list[tuple[float, Figures]])
 
 @contextmanager
 def _connected(uri: str, *, create: bool) -> Iterator[sqlite3.Connection]:
-    with closing(sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, uri=True)) as database:
+    with closing(sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, uri=True)) as database:
         database.create_function("sum_of_figures", 1, _sum_as_json)
         database.execute("BEGIN IMMEDIATE" if create else "BEGIN")
         application, version, tables = database.execute(

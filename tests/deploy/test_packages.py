@@ -181,6 +181,16 @@ def test_it_has_every_command_but_calibrate(home, root, tmp_path):
     assert refused.stderr.endswith("-m pip install numpy threadpoolctl\n")
 
 
+def test_the_daemon_and_a_report_use_nothing_that_its_python_deprecates(home, daemon, tmp_path):
+    """The other tests run on an older Python. What 3.13 warns of, 3.15 may refuse."""
+    strict = home / "python/bin/python3", "-I", "-W", "error::DeprecationWarning", "-m"
+    metrics = daemon(
+        "--demo", "--state.directory", tmp_path / "state", prefix=strict, command="exporter"
+    ).after_polls(20)
+    assert set(metrics.by("backend", "accel_exporter_backend_up").values()) == {1}
+    assert "Slurm job 48214" in output(*strict, "exporter", "report", "--state.directory", tmp_path / "state")
+
+
 def test_stacks_finds_its_own_py_spy(home, own, tmp_path):
     (tmp_path / "rank.py").write_text(
         "import time\ndef waits_here(): print(flush=True); time.sleep(60)\nwaits_here()"
@@ -272,7 +282,7 @@ def test_the_rpm_installs_into_an_empty_root_and_has_the_files_of_the_deb(dist, 
 
 
 def test_lintian_and_rpmlint_find_no_error_that_is_not_explained(dist):
-    output(needs.program("lintian"), "--fail-on", "error", *dist.glob("*_amd64.deb"))
+    output(needs.program("lintian"), "--fail-on", "error", *dist.glob("*.deb"))
     said = output(
         needs.program("rpmlint"),
         "--config",

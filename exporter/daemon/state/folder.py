@@ -223,7 +223,7 @@ class StateFolder:
 
     def _connect(self, file: str) -> sqlite3.Connection:
         uri = f"file:{quote(os.path.abspath(file))}?mode=rw"
-        database = sqlite3.connect(uri, BUSY_SECONDS, uri=True, check_same_thread=False)
+        database = sqlite3.connect(uri, timeout=BUSY_SECONDS, uri=True, check_same_thread=False)
         try:
             database.execute("PRAGMA cache_size = 16")
         except BaseException:

@@ -107,7 +107,9 @@ class UsageFile:
         )
 
     def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(f"file:{quote(os.path.abspath(self._file))}?mode=rw", BUSY_SECONDS, uri=True)
+        return sqlite3.connect(
+            f"file:{quote(os.path.abspath(self._file))}?mode=rw", timeout=BUSY_SECONDS, uri=True
+        )
 
 
 def _intact(text: bytes, checksum: int) -> UsageRecord | None:

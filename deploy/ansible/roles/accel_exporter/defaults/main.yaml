@@ -12,7 +12,7 @@ accel_exporter_usage_token: "{{ lookup('ansible.builtin.password', inventory_dir
 
 # Where the Slurm scripts go, on the hosts that have its parent folder. "" copies none.
 accel_exporter_slurm_folder: /etc/slurm/accel
-# Also copy health-check.sh. The epilog then drains a node that has failed.
+# Also copy health-check.sh. The epilog then drains a node that has failed, until you remove that file.
 accel_exporter_slurm_drains: false
 
 # How the monitor reaches a node. By default it is the node's ansible_host, or else its name, with port 9455.
