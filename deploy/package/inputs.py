@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tools import HERE, PROJECT, Architecture, BuildError, run
 
-# The quickest and smallest of 3.13 to 3.15; docs/performance.md has the figures.
+# As quick as 3.14 and 3.15, and smaller; docs/performance.md has the figures.
 PYTHON = "3.13"
 # What conda-forge's Python and the wheels need. The Python's other dependencies are for Tk, curses and readline.
 CONDA_PACKAGES = {
