@@ -203,7 +203,7 @@ class _Job:
         if common := self._common_brake():
             return Diagnosis("slow", f"{self._count('working')} work{common}")
         usual = (
-            ", and it is too young to compare with its past"
+            ", and too little of its past has been seen to compare its pace"
             if pace is None
             else f", at {pace:.0%} of its usual pace"
         )

@@ -191,15 +191,25 @@ def test_the_daemon_and_a_report_use_nothing_that_its_python_deprecates(home, da
     assert "Slurm job 48214" in output(*strict, "exporter", "report", "--state.directory", tmp_path / "state")
 
 
-def test_stacks_finds_its_own_py_spy(home, own, tmp_path):
+def test_stacks_finds_its_own_py_spy_also_when_why_starts_it_through_srun(home, own, tmp_path):
     (tmp_path / "rank.py").write_text(
         "import time\ndef waits_here(): print(flush=True); time.sleep(60)\nwaits_here()"
     )
     rank = own(Process([sys.executable, tmp_path / "rank.py"], tmp_path / "log", stdout=subprocess.PIPE))
     rank.process.stdout.readline()
+    (tmp_path / "bin").symlink_to(home / "bin")
     assert "waits_here" in output(
-        home / "bin/accel-exporter", "stacks", rank.ps.pid, env={"PATH": os.defpath}
+        tmp_path / "bin/accel-exporter", "stacks", rank.ps.pid, env={"PATH": os.defpath}
     )
+    # It runs the command that it is given, on the rank in place of the job.
+    srun = (
+        f'#!/bin/bash\nwhile [[ $1 = --* ]]; do shift; done\n"${{@:1:$#-2}}" {rank.ps.pid} | sed "s/^/0: /"'
+    )
+    tree.write(tmp_path, {"slurm/srun": srun})
+    (tmp_path / "slurm/srun").chmod(0o755)
+    program = "from exporter.commands.why import remote; print(remote.by_srun('7', [], native=False))"
+    variables = {"PATH": f"{tmp_path}/slurm:{os.defpath}"}
+    assert "waits_here" in output(home / "python/bin/python3", "-I", "-c", program, env=variables)
 
 
 def test_a_plug_in_can_be_installed(dist, root, tmp_path):

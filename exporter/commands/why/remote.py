@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +13,7 @@ import msgspec
 
 from exporter.stacks import groups
 from exporter.stacks.model import Stacks
+from exporter.util import python
 
 SECONDS, PODS_AT_ONCE = 90, 16
 PROGRAM = "accel-exporter"
@@ -34,10 +33,7 @@ def by_srun(job: str, nodes: Sequence[str], *, native: bool) -> Stacks:
         "--input=none",
         "--chdir=/",
     )
-    program = shutil.which(sys.argv[0]) or PROGRAM
-    said, trouble = _run(
-        "srun", *step, *place, os.path.abspath(program), *_stacks("--job", job, native=native)
-    )
+    said, trouble = _run("srun", *step, *place, *python.EXPORTER, *_stacks("--job", job, native=native))
     by_task: defaultdict[str, list[str]] = defaultdict(list)
     for task, line in re.findall(r"(?m)^ *(\d+): ?(.*)$", said):
         by_task[task].append(line)
