@@ -23,7 +23,7 @@ class ProcessTree:
         if self._children is None:
             known, self._children = self._parents, defaultdict(list)
             self._parents = {
-                pid: known.get(pid) or "".join(stat(self._root, pid)[1:2])
+                pid: known.get(pid) or _status(self._root, pid, "PPid")
                 for pid in self._root.names("proc")
                 if pid.isdigit()
             }
@@ -49,5 +49,10 @@ def stat(root: Files, pid: str) -> list[str]:
 
 
 def allowed_cpus(root: Files, pid: str) -> str:
-    status = root.text(f"proc/{pid}/status", long=True) or ""
-    return status.partition("Cpus_allowed_list:")[2].partition("\n")[0].strip()
+    return _status(root, pid, "Cpus_allowed_list")
+
+
+def _status(root: Files, pid: str, field: str) -> str:
+    """Anyone may read `status`. Reading `stat` is a check of the right to trace, whose refusal AppArmor logs."""
+    text = root.text(f"proc/{pid}/status", long=True) or ""
+    return f"\n{text}".partition(f"\n{field}:")[2].partition("\n")[0].strip()

@@ -66,6 +66,9 @@ class OpenFiles:
             if time.thread_time() > end:
                 break
 
+    def may_look_at(self, pid: str) -> bool:
+        return not self._confined or self._is_confined(pid)
+
     def _is_confined(self, pid: str) -> bool:
         """Opening its `attr/current` would itself be refused and logged, so this goes by what anyone may read."""
         status = self._proc.fields(f"{pid}/status")
@@ -75,7 +78,7 @@ class OpenFiles:
         return bool(in_container) and not privileged and status.get("Name") != "pause"
 
     def _look(self, pid: str) -> None:
-        if self._confined and not self._is_confined(pid):
+        if not self.may_look_at(pid):
             self._held.pop(pid, None)
             return
         links = ((fd, self._proc.link(f"{pid}/fd/{fd}")) for fd in self._proc.names(f"{pid}/fd"))

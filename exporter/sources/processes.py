@@ -104,11 +104,11 @@ class ProcessSource:
         by_user = tuple(self._uses(plain, by_process, unmeasured, elapsed))
         views = {view.device.key: view for view in snapshot.devices}
         self._ranks = {pid: self._ranks[pid] for _, pid in self._users if pid in self._ranks}
-        uses = [
-            replace(use, waits=self._waits(views[use.place.device], use.place, use.holder, use.pids))
-            for use in uses
-        ]
-        uses = [replace(use, processes=self._processes(use, by_process)) for use in uses]
+        for number, use in enumerate(uses):
+            # A driver also lists the processes that AppArmor hides.
+            if all(map(self._open_files.may_look_at, use.pids)):
+                waits = self._waits(views[use.place.device], use.place, use.holder, use.pids)
+                uses[number] = replace(use, waits=waits, processes=self._processes(use, by_process))
         self._pressure.end_poll()
         self._seconds = {k: kept for k, kept in self._seconds.items() if kept[1] > self._poll - GRACE_POLLS}
         return Result(uses=tuple(uses), by_user=by_user)

@@ -40,9 +40,8 @@ class Host:
     def set_totals(self, pid, seconds, waited=0, parent=1, cpus=None, **files):
         user, system = round(seconds * 60), round(seconds * 40)
         files |= {"stat": f"{pid} (a) b (c) R {parent} 1 1 0 -1 0 0 0 0 0 {user} {system} 0 0 20 0 1 0 5"}
-        files |= {"schedstat": f"1 {round(waited * 1e9)} 1"} | (
-            {"status": f"Cpus_allowed_list:\t{cpus}"} if cpus else {}
-        )
+        files |= {"schedstat": f"1 {round(waited * 1e9)} 1"}
+        files |= {"status": f"Name:\ta\nPPid:\t{parent}" + (f"\nCpus_allowed_list:\t{cpus}" if cpus else "")}
         tree.write(self.root / f"proc/{pid}", files)
 
     def write(self, cgroup=JOB, **files):

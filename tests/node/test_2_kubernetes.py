@@ -17,6 +17,7 @@ from tests.node.conftest import (
     scraped,
     start_kubelet,
 )
+from tests.support.running import get
 
 HOLD = ["sh", "-c", "exec sleep infinity < $(ls /dev/dri/renderD*)"]
 ALLOCATION = "accel_allocation_info"
@@ -195,4 +196,11 @@ def test_a_fault_in_the_kernels_log_and_a_fatal_error_survive_an_upgrade_and_a_r
     node.reboot()
     start_kubelet(node)
     patiently(lambda: space.pods()[0]["status"]["containerStatuses"][0]["restartCount"])
-    assert scraped(space.ready(name), lambda metrics: metrics("accel_node_health", level="healthy"))
+    exporter = space.ready(name)
+    assert findings(scraped(exporter)) == set()
+    # The node was checked by the log before, so it is not healthy without it.
+    patiently(
+        lambda: b"the kernel's log has not been read" in get(f"{exporter.url}/api/v1/health?format=text")[2]
+    )
+    _, exporter = space.helm("deviceNodes.enabled=true")
+    assert scraped(exporter, lambda metrics: metrics("accel_node_health", level="healthy"))

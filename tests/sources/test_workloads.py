@@ -397,6 +397,30 @@ def test_under_a_runtimes_profile_only_other_confined_containers_are_looked_into
     assert looked == {"4"}
 
 
+def test_under_a_runtimes_profile_no_file_is_read_whose_refusal_it_would_log(
+    root, gpus, stepper, monkeypatch
+):
+    """By fs/proc of Linux 6.1, reading these checks the right to trace. NVML lists the second, which is privileged, too."""
+    own = {"attr/current": "cri-containerd.apparmor.d (enforce)", "status": "CapEff:\t0000000000080000"}
+    tree.write(root / "proc/self", own)
+    tree.write(root / "proc/1", {"cgroup": "0::/init.scope", "status": "Name:\tsystemd\nPPid:\t0"})
+    for pid, capabilities in {2: "1ffffffffff", 3: "a80425fb"}.items():
+        cgroup = f"0::/kubepods/besteffort/pod0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f{pid}/{str(pid) * 64}"
+        run_in(root, gpus, cgroup, pid, status=f"Name:\tpython\nPPid:\t1\nCapBnd:\t{capabilities}")
+        gpus.set(pid - 2, power=100_000, utilization=20)
+    open_file, looked = os.open, set()
+
+    def noting(path, *more, **options):
+        looked.update(re.findall(r"/proc/(\d+)/(?:stat|environ|io|wchan)$", str(path)))
+        return open_file(path, *more, **options)
+
+    monkeypatch.setattr("os.open", noting)
+    poll = stepper()
+    poll.until(lambda metrics: len(metrics.find("accel_allocation_info")) == 2)
+    poll()
+    assert looked == {"3"}
+
+
 def test_an_init_container_that_has_the_device_is_its_holder(root, gpus, kubelet, stepper):
     uid, container = "0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0", "c" * 64
     run_in(root, gpus, f"0::/kubepods/besteffort/pod{uid}/{container}")
