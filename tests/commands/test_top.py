@@ -260,7 +260,7 @@ def test_without_the_extra_once_works_and_the_screen_says_what_to_install(root, 
         in run("top", "--path.rootfs", root, env={**os.environ, "PYTHONPATH": str(tmp_path)}).stdout
     )
     terminal("top", "--path.rootfs", root, columns=120, PYTHONPATH=str(tmp_path)).until(
-        "-m pip install prompt_toolkit"
+        "needs the top extra; to add it, run: "
     )
     code = "import sys, exporter.commands.serve; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
