@@ -81,7 +81,8 @@ def test_the_sensor_nearest_to_its_limit_is_shown_everywhere(root, stepper):
 
 def test_what_devices_share_is_said_once_and_the_worst_comes_first(gpus, stepper):
     for _ in range(6):
-        gpus.add()
+        # GPM's first figures come 120 ms after its first sample, so each GPU could get them at another poll.
+        gpus.add(gpm=0)
     poll = stepper()
     poll()
     for gpu in (0, 1, 2, 4):
