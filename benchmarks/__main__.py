@@ -13,7 +13,7 @@ from os import environ
 from pathlib import Path
 
 from benchmarks import probe
-from benchmarks.bench import Bench, installed
+from benchmarks.bench import Bench, installed, installed_python
 from benchmarks.fleet import top, why
 from benchmarks.ledger import collect, ledger, writes
 from benchmarks.report import bills, report
@@ -85,8 +85,8 @@ def node_exporter(bench):
     root = bench.radeons()
     peer = node_exporter_on(bench, root)
     print("  with heat, power and clocks that change at every poll")
-    with closing(Process([sys.executable, "-m", "benchmarks.changing", root], bench.folder() / "log")):
-        against(bench, root, *peer, 1 / 34, {3: 1.0, 1: None})
+    bench.keep_changing(root)
+    against(bench, root, *peer, 1 / 34, {3: 1.0, 1: None})
 
 
 def nvitop(bench):
@@ -233,10 +233,8 @@ main()
 
 def stages(bench):
     """Eight RX 6900 XTs whose sensors change: three polls and a scrape with stages left out, beside node_exporter."""
-    root, python = bench.radeons(), Path(installed()).parents[1] / "python/bin/python3"
-    bench.enter_context(
-        closing(Process([sys.executable, "-m", "benchmarks.changing", root], bench.folder() / "log"))
-    )
+    root, python = bench.radeons(), installed_python()
+    bench.keep_changing(root)
     peer, port = node_exporter_on(bench, root)
     names = (
         "nothing",
@@ -268,9 +266,7 @@ def pythons(bench):
         daemons[version] = bench.exporter(
             root, "--poll.interval=250ms", command=folder / "bin/accel-exporter"
         )
-    bench.enter_context(
-        closing(Process([sys.executable, "-m", "benchmarks.changing", root], bench.folder() / "log"))
-    )
+    bench.keep_changing(root)
     peer, port = node_exporter_on(bench, root)
     daemons[version].after_polls(SETTLING_POLLS)
     *ours, theirs = probe.cpu_per_cycle(
@@ -323,7 +319,7 @@ def health(bench):
     """The health command on eight H100s, beside a Python that starts and does nothing."""
     root, environment = bench.h100s()
     commands = {
-        "python": [Path(installed()).parents[1] / "python/bin/python3", "-I", "-c", "pass"],
+        "python": [installed_python(), "-I", "-c", "pass"],
         "asking the daemon": [installed(), "health", "--url", bench.exporter(root, env=environment).url],
         "reading the devices": [installed(), "health", "--path.rootfs", root],
     }
@@ -394,7 +390,7 @@ def library(bench):
     first, again = map(
         float, output([sys.executable, "-c", NVITOP_PROGRAM], stderr=subprocess.DEVNULL).split()
     )
-    figures = json.loads(output([Path(installed()).parents[1] / "python/bin/python3", "-c", LIBRARY_PROGRAM]))
+    figures = json.loads(output([installed_python(), "-c", LIBRARY_PROGRAM]))
     for name, taken in figures.items():
         row(name, taken, "ms", peer=first if name.endswith("alone") else again)
 

@@ -3,6 +3,7 @@
 import atexit
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
@@ -26,6 +27,10 @@ def installed():
         packages.unpacked(packages.build(folder, "--format=tar", f"--arch={packages.OWN}"), folder)
         / "bin/accel-exporter"
     )
+
+
+def installed_python():
+    return Path(installed()).parents[1] / "python/bin/python3"
 
 
 class Bench(ExitStack):
@@ -79,6 +84,11 @@ class Bench(ExitStack):
                     },
                 )
         return root
+
+    def keep_changing(self, root):
+        """The sensors of its AMD cards change until the benchmark ends."""
+        command = [sys.executable, "-m", "benchmarks.changing", root]
+        self.enter_context(closing(Process(command, self.folder() / "log")))
 
     def h100s(self, count=8, tally=None, jobs=False, **keys):
         """With `jobs`, each has a process of a Slurm job of its own."""

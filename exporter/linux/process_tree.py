@@ -22,8 +22,9 @@ class ProcessTree:
         """These processes and their descendants, the nearest first."""
         if self._children is None:
             known, self._children = self._parents, defaultdict(list)
+            # Anyone may read `status`. Reading `stat` checks the right to trace, whose refusal AppArmor logs.
             self._parents = {
-                pid: known.get(pid) or _status(self._root, pid, "PPid")
+                pid: known.get(pid) or self._root.fields(f"proc/{pid}/status").get("PPid", "")
                 for pid in self._root.names("proc")
                 if pid.isdigit()
             }
@@ -49,10 +50,5 @@ def stat(root: Files, pid: str) -> list[str]:
 
 
 def allowed_cpus(root: Files, pid: str) -> str:
-    return _status(root, pid, "Cpus_allowed_list")
-
-
-def _status(root: Files, pid: str, field: str) -> str:
-    """Anyone may read `status`. Reading `stat` is a check of the right to trace, whose refusal AppArmor logs."""
-    text = root.text(f"proc/{pid}/status", long=True) or ""
-    return f"\n{text}".partition(f"\n{field}:")[2].partition("\n")[0].strip()
+    status = root.text(f"proc/{pid}/status", long=True) or ""
+    return status.partition("Cpus_allowed_list:")[2].partition("\n")[0].strip()

@@ -29,6 +29,8 @@ PORT, AT_ONCE = 9090, 4
 LONGEST_QUERY, LONGEST_MATCHER = 15_000, 3000
 # Azure's service refuses a query over more than 32 days. Any month fits in this, with a change to winter time.
 LONGEST_SPAN = 31 * 86400 + 3600
+# Prometheus gives 11,000 points of a series at most.
+MOST_POINTS = 10_000
 # Too many requests, and a server that is starting or whose gateway is. Each is tried again after these seconds.
 BUSY, PAUSES = (429, 502, 503), (1, 2, 4, 8)
 # Unless told not to, VictoriaMetrics moves a query's times to suit its cache. Other stores pass over this.
@@ -193,7 +195,10 @@ class Store:
     ) -> list[tuple[Labels, dict[float, float]]]:
         """The values of such expressions at each step. Each may look a step back."""
         found: dict[tuple[int, frozenset[tuple[str, str]]], dict[float, float]] = {}
-        steps, at_once = int((end - start) // step) + 1, max(int(LONGEST_SPAN // step) - 1, 1)
+        steps, at_once = (
+            int((end - start) // step) + 1,
+            min(max(int(LONGEST_SPAN // step) - 1, 1), MOST_POINTS),
+        )
         for first in range(0, steps, at_once):
             times = {
                 "start": start + first * step,

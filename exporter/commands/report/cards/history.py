@@ -22,8 +22,6 @@ from exporter.usage.tally import is_listed
 
 # The period is looked at in this many steps. A finding is seen however short it is.
 STEPS, SHORTEST_STEP = 500, 60
-# Prometheus gives 11,000 points of a series at most.
-MOST_POINTS = 10_000
 LOADED = 0.9
 SLOT, CARD = "instance,vendor,device", "serial,uuid,model,simulated"
 # These say nothing of the card itself.
@@ -176,11 +174,8 @@ class History:
         # While the exporter is away or the card is `unknown`, the finding's absence does not show that it has ended.
         judged = self._of(m.DEVICE_HEALTH, slot, 'level!="unknown"')
         query = f"max({finding}) or max({judged}) * 0"
-        start, span = max(first - self._step, self._period.start), MOST_POINTS * SHORTEST_STEP
-        seen: dict[float, float] = {}
-        for at in range(int(start), int(last) + 1, span):
-            for _, values in self._store.over([query], at, min(at + span, last), SHORTEST_STEP):
-                seen |= values
+        rows = self._store.over([query], max(first - self._step, self._period.start), last, SHORTEST_STEP)
+        seen = {at: value for _, values in rows for at, value in values.items()}
         return max(sum(bool(value) for value, _ in groupby(seen[at] for at in sorted(seen))), 1)
 
     def _add_hours_hit(self) -> None:
